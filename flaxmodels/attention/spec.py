@@ -1,0 +1,61 @@
+"""What every back end is asked to compute: who sees whom, and how scores are formed."""
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+# How far a query sees to its (left, right), both inclusive; None is no limit.
+Window = tuple[int | None, int | None]
+
+PADDING = 0
+
+
+@struct.dataclass
+class Tokens:
+    """What the mask knows of one side, queries or keys. Both fields are int32 [batch, time].
+
+    Without `segment_ids` a row is one segment. Without `positions` token i is at position i.
+    """
+
+    segment_ids: jax.Array | None = None
+    positions: jax.Array | None = None
+
+    def filled(self, batch: int, length: int) -> "Tokens":
+        """The same tokens with both defaults written out."""
+        segment_ids = 1 if self.segment_ids is None else self.segment_ids
+        positions = jnp.arange(length) if self.positions is None else self.positions
+        return Tokens(*(jnp.broadcast_to(x, (batch, length)) for x in (segment_ids, positions)))
+
+
+@struct.dataclass
+class Spec:
+    """Everything about one attention call but the queries, keys and values."""
+
+    queries: Tokens
+    keys: Tokens
+    window: Window = struct.field(pytree_node=False)
+    scale: float = struct.field(pytree_node=False)
+    soft_cap: float | None = struct.field(pytree_node=False, default=None)
+    dropout_rate: float = struct.field(pytree_node=False, default=0.0)
+    dropout_rng: jax.Array | None = None
+
+    @property
+    def has_positions(self) -> bool:
+        """Whether the window follows given positions, as in a cache, and not the array's order."""
+        return self.queries.positions is not None or self.keys.positions is not None
+
+
+def visible(queries: Tokens, keys: Tokens, window: Window) -> jax.Array:
+    """The mask [..., queries, keys] of tokens [..., time]. A field that is None masks nothing."""
+    mask = jnp.ones((1, 1), bool)
+    if queries.segment_ids is not None and keys.segment_ids is not None:
+        own = queries.segment_ids[..., :, None]
+        mask &= (own == keys.segment_ids[..., None, :]) & (own != PADDING)
+    if queries.positions is not None and keys.positions is not None:
+        ahead = keys.positions[..., None, :] - queries.positions[..., :, None]
+        left, right = window
+        if left is not None:
+            mask &= ahead >= -left
+        if right is not None:
+            mask &= ahead <= right
+    return mask
