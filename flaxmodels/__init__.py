@@ -1,0 +1,31 @@
+"""Transformers that alternate banded and global attention, in JAX and Flax.
+
+The public names are imported on first use, so that importing the package does not load JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from flaxmodels.configs.errors import UserError as UserError
+    from flaxmodels.tokenizer import Tokenizer as Tokenizer
+
+_EXPORTS = {
+    "configs.errors": ["UserError"],
+    "tokenizer": ["Tokenizer"],
+}
+_MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
+
+__all__ = sorted(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("flaxmodels-banded")
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*globals(), *__all__])

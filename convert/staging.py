@@ -1,0 +1,138 @@
+"""Writes a folder so that it appears whole or not at all, and never in place of others' files.
+
+Every folder that we write has a manifest, which gives the version of its layout and its files.
+"""
+
+import contextlib
+import glob
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from etils import epath
+
+from flaxmodels.configs.errors import UserError
+from flaxmodels.convert.folders import (
+    CONFIG,
+    Folder,
+    as_path,
+    copy_file,
+    in_bucket,
+    json_bytes,
+    open_folder,
+)
+
+MANIFEST = "flaxmodels.json"
+VERSION = 1
+
+_PARTIAL = ".flaxmodels-partial-"
+
+
+def saved_files(folder: Folder) -> list[str]:
+    """The files that the folder's manifest lists; none if we did not write the folder."""
+    manifest = folder.read_json(MANIFEST, {"version": VERSION, "files": []})
+    version, files = manifest.get("version"), manifest.get("files")
+    if isinstance(version, int) and version > VERSION:
+        raise UserError(
+            f"{folder.label} has format version {version}, and this release reads up to "
+            f"{VERSION}. Upgrade flaxmodels."
+        )
+    if version != VERSION or not isinstance(files, list) or {*map(type, files)} - {str}:
+        raise UserError(f"{MANIFEST} in {folder.label} is damaged.")
+    return files
+
+
+def check_destination(destination: str | os.PathLike[str], overwrite: bool = False) -> None:
+    """Raises unless the place is free, or holds only an earlier save that may be replaced."""
+    target = as_path(destination)
+    if not target.exists():
+        return
+    if not target.is_dir():
+        raise UserError(f"{destination} is a file. Give a new folder.")
+    present = set(_files(target))
+    listed = {*saved_files(open_folder(target)), MANIFEST} if MANIFEST in present else set()
+    if foreign := sorted(present - listed):
+        raise UserError(
+            f"{destination} holds {foreign[0]}, which no save of ours put there. Give a new folder."
+        )
+    # Without its config, a save was cut off before anything could load it.
+    if present and not overwrite and CONFIG not in listed - present:
+        raise UserError(
+            f"{destination} holds an earlier save. Give a new folder, or replace it with "
+            "overwrite=True (--overwrite)."
+        )
+
+
+@contextlib.contextmanager
+def staged_folder(
+    destination: str | os.PathLike[str], files: Mapping[str, bytes], overwrite: bool = False
+) -> Iterator[Path]:
+    """A local folder with `files` in it, to add to. It becomes `destination` if all goes well."""
+    check_destination(destination, overwrite)
+    target = as_path(destination)
+    if in_bucket(target):
+        workplace, prefix = Path(tempfile.gettempdir()), _PARTIAL
+    else:
+        target = epath.Path(Path(target).resolve())
+        # A mount point or the working directory cannot be swapped, so it is filled from within.
+        pinned = os.path.ismount(target) or Path(target) == Path.cwd()
+        workplace = Path(target if pinned else target.parent)
+        prefix = f"{_PARTIAL}{target.name}-"
+    staging = workplace / f"{prefix}{uuid.uuid4().hex}"
+    try:
+        staging.mkdir(parents=True)
+    except OSError as error:
+        raise UserError(f"Cannot write {destination}: {error.strerror}.") from error
+    try:
+        for name, content in files.items():
+            (staging / name).parent.mkdir(parents=True, exist_ok=True)
+            (staging / name).write_bytes(content)
+        yield staging
+        names = _files(epath.Path(staging))
+        (staging / MANIFEST).write_bytes(json_bytes({"version": VERSION, "files": names}))
+        check_destination(destination, overwrite)
+        if in_bucket(target) or pinned:
+            _fill(target, staging, names)
+        else:
+            _swap(Path(target), staging, workplace / f"{prefix}{uuid.uuid4().hex}")
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    if not in_bucket(target):
+        for leftover in workplace.glob(glob.escape(prefix) + "?" * 32):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _swap(target: Path, staging: Path, aside: Path) -> None:
+    for path in staging.rglob("*"):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)  # Or a power cut could leave the new name on empty files.
+        finally:
+            os.close(descriptor)
+    if target.exists():
+        target.rename(aside)
+    staging.rename(target)
+
+
+def _fill(target: epath.Path, staging: Path, names: list[str]) -> None:
+    """Where no folder can be renamed, the config goes first and comes last: nothing loads between."""
+    for name in sorted(_files(target), key=lambda name: (name != CONFIG, name == MANIFEST)):
+        (target / name).unlink()
+    for name in [MANIFEST, *sorted(names, key=lambda name: name == CONFIG)]:
+        copy_file(epath.Path(staging / name), target / name)
+
+
+def _files(root: epath.Path, prefix: str = "") -> list[str]:
+    """The names of all files below `root`, but for those of unfinished saves."""
+    names = []
+    for path in root.iterdir() if root.exists() else ():
+        if path.name.startswith(_PARTIAL):
+            continue
+        if path.is_dir() and not Path(path).is_symlink():
+            names += _files(path, f"{prefix}{path.name}/")
+        else:
+            names.append(prefix + path.name)
+    return sorted(names)

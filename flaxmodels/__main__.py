@@ -1,0 +1,3 @@
+from flaxmodels.cli import main
+
+main()

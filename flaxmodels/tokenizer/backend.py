@@ -1,0 +1,63 @@
+"""One face for tokenizers 0.23, whose options are state, and 1.0, which takes them per call."""
+
+import functools
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import tokenizers
+
+from flaxmodels.configs.errors import UserError
+
+TextOrPair = str | tuple[str, str]
+
+_COMPILES = hasattr(tokenizers, "CompiledTokenizer")
+
+
+class Truncation(NamedTuple):
+    max_length: int
+    strategy: str
+    direction: str
+
+
+class Backend:
+    """A parsed tokenizer.json, whose own padding and truncation settings are ignored."""
+
+    def __init__(self, definition: str) -> None:
+        try:
+            library: Any = tokenizers.Tokenizer.from_str(definition)
+            self.library = library.compile() if _COMPILES else library
+        except Exception as error:  # 0.23 raises no narrower type
+            raise UserError(f"Cannot read tokenizer.json: {error}") from error
+        self._lock = threading.Lock()
+        if not _COMPILES:
+            self.library.no_padding()
+
+    @functools.cached_property
+    def size(self) -> int:
+        # 1.0's get_vocab_size counts twice an added token that is in the vocabulary too.
+        return max(self.library.get_vocab().values(), default=-1) + 1
+
+    def encode(
+        self,
+        inputs: Sequence[TextOrPair],
+        add_special_tokens: bool,
+        split_special_tokens: bool,
+        truncation: Truncation | None,
+    ) -> list[Any]:
+        """One of the library's encodings for each input."""
+        if _COMPILES:
+            return self.library.encode_batch(
+                inputs,
+                add_special_tokens=add_special_tokens,
+                encode_special_tokens=split_special_tokens,
+                padding=None,
+                truncation=truncation and vars(tokenizers)["Truncation"](*truncation),
+            )
+        with self._lock:
+            self.library.encode_special_tokens = split_special_tokens
+            if truncation:
+                self.library.enable_truncation(**truncation._asdict())
+            else:
+                self.library.no_truncation()
+            return self.library.encode_batch_fast(inputs, add_special_tokens=add_special_tokens)

@@ -1,0 +1,346 @@
+"""The tokenizer: a tokenizer.json, and the settings that transformers keeps beside it."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import tokenizers
+
+from flaxmodels.configs.errors import UserError, check_choice
+from flaxmodels.convert.folders import Folder, json_bytes, open_folder
+from flaxmodels.convert.staging import staged_folder
+from flaxmodels.tokenizer.backend import Backend, TextOrPair, Truncation
+from flaxmodels.tokenizer.portable import portable
+
+_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+_STRATEGIES = ("longest_first", "only_first", "only_second")
+# transformers writes 1e30 for a tokenizer without a limit.
+_NO_LIMIT = 10**18
+
+
+class BatchEncoding(dict[str, Any]):
+    """`input_ids` and `attention_mask`, by key or by attribute."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+class _SpecialToken:
+    """The text of the special token that the attribute is named for, or None."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, tokenizer: "Tokenizer", owner: type) -> str | None:
+        token = tokenizer.config.get(self._name)
+        return token["content"] if isinstance(token, dict) else token
+
+    def __set__(self, tokenizer: "Tokenizer", token: str | None) -> None:
+        tokenizer.config[self._name] = token
+
+
+class _SpecialTokenId:
+    """The id of the special token that the attribute is named for, or None."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._token_name = name.removesuffix("_id")
+
+    def __get__(self, tokenizer: "Tokenizer", owner: type) -> int | None:
+        token = getattr(tokenizer, self._token_name)
+        return None if token is None else tokenizer.convert_tokens_to_ids(token)
+
+
+class Tokenizer:
+    """Encodes and decodes as transformers' tokenizers do, on tokenizers 0.23 and 1.0.
+
+    Args:
+        definition: a `tokenizers.Tokenizer`, or the text of a tokenizer.json.
+        **config: the keys of tokenizer_config.json, such as `mask_token`, `pad_token`,
+            `model_max_length`, `padding_side` and `chat_template`.
+    """
+
+    bos_token, bos_token_id = _SpecialToken(), _SpecialTokenId()
+    eos_token, eos_token_id = _SpecialToken(), _SpecialTokenId()
+    unk_token, unk_token_id = _SpecialToken(), _SpecialTokenId()
+    sep_token, sep_token_id = _SpecialToken(), _SpecialTokenId()
+    pad_token, pad_token_id = _SpecialToken(), _SpecialTokenId()
+    cls_token, cls_token_id = _SpecialToken(), _SpecialTokenId()
+    mask_token, mask_token_id = _SpecialToken(), _SpecialTokenId()
+
+    def __init__(self, definition: str | tokenizers.Tokenizer, /, **config: Any) -> None:
+        if not isinstance(definition, str):
+            definition = portable(definition.to_str())
+        self.definition = definition
+        # Under this class transformers takes tokenizer.json as it is, and rebuilds nothing.
+        self.config = {"tokenizer_class": "PreTrainedTokenizerFast", **config}
+        self._backend = Backend(definition)
+        for name, token in self.special_tokens_map.items():
+            if self.convert_tokens_to_ids(token) is None:
+                raise UserError(f"The {name} {token!r} is not in the tokenizer's vocabulary.")
+
+    @classmethod
+    def load(cls, source: str | os.PathLike[str], **hub_options: Any) -> Self:
+        """Reads the tokenizer of a hub id, a model's folder or a run folder."""
+        return cls.from_folder(open_folder(source, **hub_options))
+
+    @classmethod
+    def from_folder(cls, folder: Folder) -> Self:
+        config = folder.read_json("special_tokens_map.json", {})
+        config |= folder.read_json("tokenizer_config.json", {})
+        if folder.has("chat_template.jinja"):
+            config["chat_template"] = folder.read_text("chat_template.jinja")
+        config.pop("auto_map", None)  # It names code, which is never carried along.
+        return cls(folder.read_text("tokenizer.json"), **config)
+
+    def files(self) -> dict[str, bytes]:
+        """The files from which transformers' AutoTokenizer loads this tokenizer, by name."""
+        return {
+            "tokenizer.json": self.definition.encode(),
+            "tokenizer_config.json": json_bytes(self.config),
+        }
+
+    def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
+        """Writes `files()` as a new folder; `overwrite` lets it replace an earlier save."""
+        with staged_folder(folder, self.files(), overwrite):
+            pass
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.definition,), {"config": self.config}
+
+    def __len__(self) -> int:
+        """How many embedding rows the ids need, those of added tokens included."""
+        return self._backend.size
+
+    @property
+    def special_tokens_map(self) -> dict[str, str]:
+        tokens = {f"{role}_token": getattr(self, f"{role}_token") for role in _ROLES}
+        return {name: token for name, token in tokens.items() if token is not None}
+
+    @property
+    def all_special_ids(self) -> list[int]:
+        added = self._backend.library.get_added_tokens_decoder()
+        named = self.convert_tokens_to_ids(list(self.special_tokens_map.values()))
+        return sorted({*named, *(i for i, token in added.items() if token.special)})
+
+    @property
+    def model_max_length(self) -> int | None:
+        limit = self.config.get("model_max_length")
+        return int(limit) if limit and limit < _NO_LIMIT else None
+
+    @property
+    def padding_side(self) -> str:
+        return self.config.get("padding_side", "right")
+
+    @padding_side.setter
+    def padding_side(self, side: str) -> None:
+        self.config["padding_side"] = side
+
+    def get_vocab(self) -> dict[str, int]:
+        return self._backend.library.get_vocab()
+
+    def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
+        """The id of a token, or a list of them; None for a token outside the vocabulary."""
+        lookup = self._backend.library.token_to_id
+        return lookup(tokens) if isinstance(tokens, str) else [lookup(token) for token in tokens]
+
+    def convert_ids_to_tokens(self, ids: Any) -> Any:
+        ids, lookup = np.asarray(ids).tolist(), self._backend.library.id_to_token
+        return [lookup(i) for i in ids] if isinstance(ids, list) else lookup(ids)
+
+    def __call__(
+        self,
+        text: str | Sequence[TextOrPair],
+        text_pair: str | Sequence[str] | None = None,
+        *,
+        padding: bool | str = False,
+        max_length: int | None = None,
+        pad_to_multiple_of: int | None = None,
+        padding_side: str | None = None,
+        return_tensors: str | None = None,
+        **options: Any,
+    ) -> BatchEncoding:
+        """Encodes a text, a pair, or a batch of either.
+
+        Args:
+            text: a string, or a list of strings or of (first, second) pairs.
+            text_pair: the second text, or one for each of `text`.
+            padding: True or "longest" pads to the longest row, "max_length" to `max_length`.
+            max_length: for padding and truncation; by default `model_max_length`.
+            pad_to_multiple_of: rounds the padded length up.
+            padding_side: "right" or "left"; by default the tokenizer's own.
+            return_tensors: None for lists; "np" or "jax" for int32 arrays [batch, time].
+            **options: `truncation`, `add_special_tokens` and `split_special_tokens`, as in
+                `encode_batch`.
+        """
+        check_choice("padding", padding, (False, True, "longest", "max_length", "do_not_pad"))
+        check_choice("return_tensors", return_tensors, (None, "np", "jax"))
+        side = padding_side or self.padding_side
+        check_choice("padding_side", side, ("right", "left"))
+        if max_length is not None and not padding:
+            options.setdefault("truncation", True)
+        rows = self.encode_batch(_inputs(text, text_pair), max_length=max_length, **options)
+
+        lengths = [len(row) for row in rows]
+        if padding not in (False, "do_not_pad"):
+            length = self._limit(max_length) if padding == "max_length" else max(lengths, default=0)
+            length += -length % (pad_to_multiple_of or 1)
+            lengths = [max(length, own) for own in lengths]
+            if self.pad_token_id is None:
+                raise UserError("Padding needs a pad token: set tokenizer.pad_token.")
+        fill = self.pad_token_id
+        pairs = list(zip(rows, lengths, strict=True))
+        batch = {
+            "input_ids": [_padded(row, n, fill, side) for row, n in pairs],
+            "attention_mask": [_padded([1] * len(row), n, 0, side) for row, n in pairs],
+        }
+        if return_tensors:
+            return BatchEncoding({key: _array(rows, return_tensors) for key, rows in batch.items()})
+        if isinstance(text, str):
+            return BatchEncoding({key: rows[0] for key, rows in batch.items()})
+        return BatchEncoding(batch)
+
+    def encode(self, text: str, text_pair: str | None = None, **options: Any) -> list[int]:
+        """The ids of one text or pair, under the options of `encode_batch`."""
+        return self.encode_batch(_inputs(text, text_pair), **options)[0]
+
+    def encode_batch(
+        self,
+        inputs: Sequence[TextOrPair],
+        *,
+        add_special_tokens: bool = True,
+        split_special_tokens: bool = False,
+        truncation: bool | str = False,
+        max_length: int | None = None,
+    ) -> list[list[int]]:
+        """The unpadded ids of each text or pair, encoded on all cores.
+
+        Args:
+            inputs: strings, or (first, second) pairs of them.
+            add_special_tokens: whether to add those that frame a text, such as BOS.
+            split_special_tokens: whether a special token's spelling in a text is ordinary text.
+            truncation: True or "longest_first", "only_first" or "only_second".
+            max_length: what truncation keeps, special tokens included.
+        """
+        check_choice("truncation", truncation, (False, True, *_STRATEGIES, "do_not_truncate"))
+        cut = None
+        if truncation not in (False, "do_not_truncate"):
+            strategy = truncation if isinstance(truncation, str) else "longest_first"
+            side = self.config.get("truncation_side", "right")
+            cut = Truncation(self._limit(max_length), strategy, side)
+        try:
+            encodings = self._backend.encode(inputs, add_special_tokens, split_special_tokens, cut)
+        except Exception as error:  # 0.23 raises no narrower type
+            raise UserError(_bad_input(inputs) or f"Cannot tokenize: {error}") from error
+        rows = [encoding.ids for encoding in encodings]
+        if cut and any(len(row) > cut.max_length for row in rows):
+            raise UserError(f"max_length={cut.max_length} leaves no room for the special tokens.")
+        return rows
+
+    def decode(self, token_ids: Any, skip_special_tokens: bool = False) -> Any:
+        """The text of an id or a row of ids; for a batch of rows, a list of texts."""
+        ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
+        if not isinstance(ids, Sequence):
+            ids = [ids]
+        if ids and np.ndim(ids[0]):
+            return self.batch_decode(ids, skip_special_tokens)
+        if min(ids, default=0) < 0:
+            raise UserError(f"Cannot decode the id {min(ids)}.")
+        return self._backend.library.decode(ids, skip_special_tokens=skip_special_tokens)
+
+    def batch_decode(self, sequences: Any, skip_special_tokens: bool = False) -> list[str]:
+        rows = sequences.tolist() if hasattr(sequences, "tolist") else sequences
+        return [self.decode(row, skip_special_tokens) for row in rows]
+
+    def apply_chat_template(
+        self,
+        conversation: Sequence[Any],
+        *,
+        add_generation_prompt: bool = False,
+        tokenize: bool = True,
+        return_dict: bool = True,
+        chat_template: str | None = None,
+        padding: bool | str = False,
+        truncation: bool = False,
+        max_length: int | None = None,
+        return_tensors: str | None = None,
+        **variables: Any,
+    ) -> Any:
+        """Renders a list of {"role", "content"} messages, or a batch of lists, and encodes it.
+
+        The template writes every special token, so none is added. Other keywords, such as
+        `tools`, reach the template as variables.
+        """
+        from flaxmodels.tokenizer import chat
+
+        template = chat_template or self.config.get("chat_template")
+        if isinstance(template, list):
+            template = {entry["name"]: entry["template"] for entry in template}.get("default")
+        if not template:
+            raise UserError("This tokenizer has no chat template: pass one as chat_template.")
+        batched = bool(conversation) and isinstance(conversation[0], list | tuple)
+        chats = conversation if batched else [conversation]
+        if not all(each and all(isinstance(turn, Mapping) for turn in each) for each in chats):
+            raise UserError('A conversation is a list of {"role": ..., "content": ...} messages.')
+        variables = {"tools": None, "documents": None, **self.special_tokens_map, **variables}
+        variables["add_generation_prompt"] = add_generation_prompt
+        texts = [chat.render(template, messages=each, **variables) for each in chats]
+        rendered = texts if batched else texts[0]
+        if not tokenize:
+            return rendered
+        encoded = self(
+            rendered,
+            add_special_tokens=False,
+            padding=padding,
+            truncation=truncation,
+            max_length=max_length,
+            return_tensors=return_tensors,
+        )
+        return encoded if return_dict else encoded.input_ids
+
+    def _limit(self, max_length: int | None) -> int:
+        limit = self.model_max_length if max_length is None else max_length
+        if limit is None:
+            raise UserError("This tokenizer has no model_max_length: pass max_length.")
+        if limit < 1:
+            raise UserError(f"max_length must be at least 1, not {limit}.")
+        return limit
+
+
+def _inputs(text: Any, text_pair: Any) -> list[Any]:
+    """Any of the forms that transformers takes, as a list of texts or of pairs."""
+    if isinstance(text, str | bytes) or not isinstance(text, Iterable):
+        return [text if text_pair is None else (text, text_pair)]
+    if text_pair is None:
+        return [tuple(item) if isinstance(item, list) else item for item in text]
+    if isinstance(text_pair, str) or len(text_pair) != len(texts := list(text)):
+        raise UserError("text_pair must hold one text for each of text.")
+    return list(zip(texts, text_pair, strict=True))
+
+
+def _bad_input(inputs: Sequence[Any]) -> str | None:
+    for index, item in enumerate(inputs):
+        for text in item if isinstance(item, tuple) and len(item) == 2 else [item]:
+            if not isinstance(text, str):
+                return f"Text {index + 1} must be a string, not {type(text).__name__}."
+            if text.encode(errors="replace").decode() != text:
+                return f"Text {index + 1} is not valid Unicode: it holds a lone surrogate."
+    return None
+
+
+def _padded(row: list[int], length: int, fill: Any, side: str) -> list[int]:
+    padding = [fill] * (length - len(row))
+    return row + padding if side == "right" else padding + row
+
+
+def _array(rows: list[list[int]], kind: str) -> Any:
+    if len({len(row) for row in rows}) > 1:
+        raise UserError("The texts differ in length: pass padding=True, or truncate them.")
+    array = np.array(rows, np.int32)
+    if kind == "np":
+        return array
+    import jax.numpy as jnp
+
+    return jnp.asarray(array)
