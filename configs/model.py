@@ -1,0 +1,222 @@
+"""What the configs of all families share: checks, labels, and the way to and from config.json."""
+
+import dataclasses
+import difflib
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from flaxmodels.configs.errors import UserError
+from flaxmodels.configs.fields import (
+    FULL,
+    SLIDING,
+    LayerType,
+    NonNegative,
+    Pooling,
+    ProblemType,
+    Rate,
+    Size,
+    checked,
+)
+from flaxmodels.configs.frozen import freeze, thaw
+from flaxmodels.configs.rope import checked_rope
+
+# Keys that describe the file's origin, or code that we do not export, and not the model.
+_DROPPED = {
+    "_commit_hash",
+    "_name_or_path",
+    "auto_map",
+    "reference_compile",
+    "transformers_version",
+}
+# Keys that ask for another computation when they are set.
+_UNSUPPORTED = {
+    "add_cross_attention",
+    "is_causal",
+    "is_decoder",
+    "per_layer_config",
+    "pruned_heads",
+    "quantization_config",
+    "rope_scaling",
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """The base of every family's config. Fields carry transformers' names.
+
+    A field that is left at `()`, `{}` or None, and that others determine, is filled in.
+    `extras` holds the keys of a config.json that change nothing here, for export.
+    """
+
+    model_type: ClassVar[str]
+    # The RoPE base of a layer type whose `rope_parameters` do not give one.
+    default_theta: ClassVar[Mapping[str, float]]
+    # Keys of earlier config files, and the fields that `_upgraded` derives from each.
+    older_keys: ClassVar[Mapping[str, tuple[str, ...]]]
+
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Size
+    num_attention_heads: Size
+    max_position_embeddings: Size
+    tie_word_embeddings: bool
+    pad_token_id: int | None
+    bos_token_id: int | None
+    eos_token_id: int | tuple[int, ...] | None
+    layer_types: tuple[LayerType, ...] = ()
+    rope_parameters: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
+    attention_bias: bool = False
+    attention_dropout: Rate = 0.0
+    mlp_bias: bool = False
+    initializer_range: NonNegative = 0.02
+    classifier_pooling: Pooling = "cls"
+    classifier_dropout: Rate = 0.0
+    problem_type: ProblemType | None = None
+    num_labels: Size = None  # type: ignore[assignment]
+    id2label: Mapping[int, str | int] = dataclasses.field(default_factory=dict)
+    architectures: tuple[str, ...] = ()
+    dtype: str | None = None
+    extras: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+
+    if TYPE_CHECKING:
+        # Every family has these, as a field or derived from one.
+        @property
+        def num_key_value_heads(self) -> int: ...
+        @property
+        def head_dim(self) -> int: ...
+        @property
+        def sliding_window(self) -> int: ...
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if value is None and field.default_factory is not dataclasses.MISSING:
+                self._set(field.name, field.default_factory())
+            elif value is None and field.default in (None, ()):
+                self._set(field.name, field.default)
+            else:
+                self._set(field.name, checked(field.name, value, field.type))
+        self._settle_heads()
+        self._settle_layers()
+        self._settle_labels()
+        if self.pad_token_id is not None and not -1 <= self.pad_token_id < self.vocab_size:
+            raise UserError(
+                f"pad_token_id {self.pad_token_id} lies outside vocab_size {self.vocab_size}."
+            )
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any], **overrides: Any) -> Self:
+        """Reads the contents of a config.json, old or new, and then applies `replace`."""
+        data = {key: value for key, value in data.items() if key not in _DROPPED}
+        if (found := data.pop("model_type", cls.model_type)) != cls.model_type:
+            raise UserError(f"{cls.__name__} cannot read a config whose model_type is {found!r}.")
+        older_dtype = data.pop("torch_dtype", None)
+        data["dtype"] = data.get("dtype") or older_dtype
+        label2id = checked("label2id", data.pop("label2id", None) or {}, Mapping[str | int, int])
+        if not data.get("id2label"):
+            data["id2label"] = {index: label for label, index in label2id.items()}
+
+        data = cls._upgraded(data)
+        for key in sorted(_UNSUPPORTED):
+            if data.get(key):
+                raise UserError(f"The config sets {key}, which {cls.__name__} does not support.")
+        if data.get("partial_rotary_factor") not in (None, 1):
+            raise UserError("partial_rotary_factor is supported only inside rope_parameters.")
+        fields = {name: data.pop(name) for name in cls._field_names() if name in data}
+        config = cls(**fields, extras=data)
+        return config.replace(**overrides) if overrides else config
+
+    def to_dict(self) -> dict[str, Any]:
+        """The contents of a config.json, in the layout that transformers saves."""
+        data = {name: getattr(self, name) for name in self._field_names() if name != "num_labels"}
+        data["id2label"] = {str(index): label for index, label in self.id2label.items()}
+        data["architectures"] = self.architectures or None
+        return thaw(
+            {**self.extras, **data, "label2id": self.label2id, "model_type": self.model_type}
+        )
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some keys changed, and those that follow from them. A typo is an error."""
+        known = [*self._field_names(), *self.older_keys, *self.extras, "label2id"]
+        for key in changes.keys() - known:
+            close = difflib.get_close_matches(key, known, n=1)
+            hint = f" Did you mean {close[0]}?" if close else ""
+            raise UserError(f"{type(self).__name__} has no setting {key}.{hint}")
+
+        stale = {field for key in changes for field in self.older_keys.get(key, ())}
+        relabelled = changes.get("num_labels", self.num_labels) != self.num_labels
+        if relabelled or changes.keys() & {"id2label", "label2id"}:
+            stale |= {"id2label", "label2id"}
+        if "num_hidden_layers" in changes and self.layer_types == self._default_layer_types():
+            stale.add("layer_types")
+        kept = {key: value for key, value in self.to_dict().items() if key not in stale}
+        return self.from_dict(kept | changes)
+
+    @property
+    def label2id(self) -> dict[str | int, int]:
+        return {label: index for index, label in self.id2label.items()}
+
+    def window(self, layer_type: str) -> tuple[int | None, int | None]:
+        """How far a token sees to its (left, right) in a layer of this type; None is no limit."""
+        reach = self.sliding_window if layer_type == SLIDING else None
+        return reach, reach
+
+    @classmethod
+    def _upgraded(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """`data` with the `older_keys` turned into today's fields."""
+        raise NotImplementedError
+
+    def _default_layer_types(self) -> tuple[str, ...]:
+        raise NotImplementedError
+
+    @classmethod
+    def _field_names(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls) if field.name != "extras"]
+
+    def _set(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, freeze(value))
+
+    def _settle_heads(self) -> None:
+        heads, kv_heads = self.num_attention_heads, self.num_key_value_heads
+        if self.hidden_size % heads:
+            raise UserError(
+                f"num_attention_heads {heads} does not divide hidden_size {self.hidden_size}."
+            )
+        if heads % kv_heads:
+            raise UserError(
+                f"num_key_value_heads {kv_heads} does not divide num_attention_heads {heads}."
+            )
+        if self.head_dim % 2:
+            raise UserError(f"RoPE turns pairs of channels, but head_dim {self.head_dim} is odd.")
+
+    def _settle_layers(self) -> None:
+        self._set("layer_types", self.layer_types or self._default_layer_types())
+        if len(self.layer_types) != self.num_hidden_layers:
+            raise UserError(
+                f"layer_types has {len(self.layer_types)} entries, "
+                f"but num_hidden_layers is {self.num_hidden_layers}."
+            )
+        for key in self.rope_parameters.keys() - {SLIDING, FULL}:
+            raise UserError(f"rope_parameters is keyed by {SLIDING} and {FULL}, not by {key}.")
+        ropes = {
+            kind: checked_rope(
+                f"rope_parameters.{kind}",
+                self.rope_parameters.get(kind, {}),
+                theta=self.default_theta[kind],
+                head_dim=self.head_dim,
+                max_length=self.max_position_embeddings,
+            )
+            for kind in (SLIDING, FULL)
+        }
+        self._set("rope_parameters", ropes)
+
+    def _settle_labels(self) -> None:
+        count = self.num_labels or len(self.id2label) or 2
+        names = self.id2label or {index: f"LABEL_{index}" for index in range(count)}
+        if sorted(names) != list(range(count)):
+            raise UserError(f"With num_labels {count}, id2label needs the ids 0 to {count - 1}.")
+        if count == 1 and self.problem_type == "single_label_classification":
+            raise UserError("problem_type single_label_classification needs num_labels above 1.")
+        self._set("num_labels", count)
+        self._set("id2label", dict(sorted(names.items())))

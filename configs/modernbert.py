@@ -1,0 +1,116 @@
+"""ModernBERT's config."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+from flaxmodels.configs.errors import UserError
+from flaxmodels.configs.fields import (
+    FULL,
+    SLIDING,
+    Activation,
+    Positive,
+    Rate,
+    Reach,
+    Size,
+    checked,
+)
+from flaxmodels.configs.model import ModelConfig
+
+_PERIOD_KEY = "global_attn_every_n_layers"
+_THETA_KEYS = {FULL: "global_rope_theta", SLIDING: "local_rope_theta"}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModernBertConfig(ModelConfig):
+    """`local_attention` is the width of the band. The defaults are ModernBERT-base's shape."""
+
+    model_type: ClassVar[str] = "modernbert"
+    default_theta: ClassVar[Mapping[str, float]] = {SLIDING: 10_000.0, FULL: 160_000.0}
+    older_keys: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        _PERIOD_KEY: ("layer_types",),
+        "global_rope_theta": (),
+        "local_rope_theta": (),
+        "rope_scaling": (),
+        "sliding_window": (),
+    }
+
+    vocab_size: Size = 50_368
+    hidden_size: Size = 768
+    intermediate_size: Size = 1152
+    num_hidden_layers: Size = 22
+    num_attention_heads: Size = 12
+    hidden_activation: Activation = "gelu"
+    norm_eps: Positive = 1e-5
+    norm_bias: bool = False
+    local_attention: Reach = 128
+    embedding_dropout: Rate = 0.0
+    mlp_dropout: Rate = 0.0
+    decoder_bias: bool = True
+    classifier_bias: bool = False
+    classifier_activation: Activation = "gelu"
+    initializer_cutoff_factor: Positive = 2.0
+    max_position_embeddings: Size = 8192
+    tie_word_embeddings: bool = True
+    pad_token_id: int | None = 50_283
+    bos_token_id: int | None = 50_281
+    eos_token_id: int | tuple[int, ...] | None = 50_282
+    cls_token_id: int | None = 50_281
+    sep_token_id: int | None = 50_282
+
+    @property
+    def head_dim(self) -> int:
+        return self.hidden_size // self.num_attention_heads
+
+    @property
+    def num_key_value_heads(self) -> int:
+        return self.num_attention_heads
+
+    @property
+    def sliding_window(self) -> int:
+        """The radius of the band."""
+        return self.local_attention // 2
+
+    def _default_layer_types(self) -> tuple[str, ...]:
+        return _global_every(3, self.num_hidden_layers)
+
+    def _settle_heads(self) -> None:
+        for key in ("head_dim", "num_key_value_heads"):
+            if self.extras.get(key) not in (None, getattr(self, key)):
+                raise UserError(f"ModernBERT's {key} is {getattr(self, key)} and cannot be set.")
+        super()._settle_heads()
+
+    def replace(self, **changes: Any) -> Self:
+        # A base in `rope_parameters` wins over the older keys, so theirs has to make way.
+        ropes = {kind: dict(rope) for kind, rope in self.rope_parameters.items()}
+        for kind, key in _THETA_KEYS.items():
+            if key in changes:
+                del ropes[kind]["rope_theta"]
+        return super().replace(**{"rope_parameters": ropes, **changes})
+
+    @classmethod
+    def _upgraded(cls, data: dict[str, Any]) -> dict[str, Any]:
+        period = checked(_PERIOD_KEY, data.pop(_PERIOD_KEY, 3), Size)
+        if not data.get("layer_types"):
+            depth = data.get("num_hidden_layers", cls.num_hidden_layers)
+            data["layer_types"] = _global_every(period, checked("num_hidden_layers", depth, Size))
+        if (radius := data.pop("sliding_window", None)) is not None:
+            data["local_attention"] = 2 * checked("sliding_window", radius, Reach)
+        if data.get("sparse_prediction") and data.get("sparse_pred_ignore_index", -100) != -100:
+            raise UserError("sparse_pred_ignore_index must be -100, the label that losses ignore.")
+
+        given = data.get("rope_parameters") or {}
+        ropes = dict(checked("rope_parameters", given, Mapping[str, Mapping[str, Any] | None]))
+        scaling = checked("rope_scaling", data.pop("rope_scaling", None) or {}, Mapping[str, Any])
+        if "type" in scaling:
+            scaling = {"rope_type": scaling["type"], **scaling}
+        theta = cls.default_theta[FULL]
+        for kind, key in _THETA_KEYS.items():
+            # A local base of null means the global one.
+            theta = data.pop(key, cls.default_theta[kind]) or theta
+            ropes[kind] = {"rope_theta": theta, **(ropes.get(kind) or {}), **scaling}
+        return data | {"rope_parameters": ropes}
+
+
+def _global_every(period: int, depth: int) -> tuple[str, ...]:
+    return tuple(SLIDING if layer % period else FULL for layer in range(depth))

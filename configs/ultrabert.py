@@ -1,0 +1,90 @@
+"""UltraBERT's config."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from flaxmodels.configs.errors import UserError
+from flaxmodels.configs.fields import FULL, SLIDING, Activation, Positive, Reach, Size, checked
+from flaxmodels.configs.model import ModelConfig
+
+_PUBLISHED_THETA = {SLIDING: 10_000.0, FULL: 2_560_000.0}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class UltrabertConfig(ModelConfig):
+    """`sliding_window` is the radius of the band. The defaults are transformers'."""
+
+    model_type: ClassVar[str] = "ultrabert"
+    default_theta: ClassVar[Mapping[str, float]] = {SLIDING: 10_000.0, FULL: 10_000.0}
+    older_keys: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "attention_windows": ("layer_types",),
+        "rope_theta": ("rope_parameters",),
+    }
+
+    vocab_size: Size = 32_000
+    hidden_size: Size = 4096
+    intermediate_size: Size = 11_008
+    num_hidden_layers: Size = 32
+    num_attention_heads: Size = 32
+    num_key_value_heads: Size = None  # type: ignore[assignment]
+    head_dim: Size = None  # type: ignore[assignment]
+    hidden_act: Activation = "silu"
+    rms_norm_eps: Positive = 1e-6
+    sliding_window: Reach = 128
+    prediction_head_size: Size = 768
+    max_position_embeddings: Size = 32_768
+    tie_word_embeddings: bool = False
+    pad_token_id: int | None = 0
+    bos_token_id: int | None = 0
+    eos_token_id: int | tuple[int, ...] | None = 0
+
+    def _default_layer_types(self) -> tuple[str, ...]:
+        return _every_third_global(self.num_hidden_layers)
+
+    def _settle_heads(self) -> None:
+        self._set("num_key_value_heads", self.num_key_value_heads or self.num_attention_heads)
+        self._set("head_dim", self.head_dim or self.hidden_size // self.num_attention_heads)
+        super()._settle_heads()
+
+    def _settle_layers(self) -> None:
+        # In transformers the published bases stand in for an absent entry, not an incomplete one.
+        published = {kind: {"rope_theta": theta} for kind, theta in _PUBLISHED_THETA.items()}
+        self._set("rope_parameters", {**published, **self.rope_parameters})
+        super()._settle_layers()
+
+    @classmethod
+    def _upgraded(cls, data: dict[str, Any]) -> dict[str, Any]:
+        if (windows := data.pop("attention_windows", None)) is not None:
+            windows = checked("attention_windows", windows, list[Reach | None])
+            if radii := set(filter(None, windows)):
+                data["sliding_window"] = _only(radii, "attention_windows", SLIDING)
+            if not data.get("layer_types"):
+                data["layer_types"] = [SLIDING if window else FULL for window in windows]
+
+        bases = data.pop("rope_theta", None)
+        if bases is not None and not data.get("rope_parameters"):
+            depth = data.get("num_hidden_layers", cls.num_hidden_layers)
+            kinds = data.get("layer_types") or _every_third_global(
+                checked("num_hidden_layers", depth, Size)
+            )
+            kinds = checked("layer_types", kinds, list[str])
+            bases = bases if isinstance(bases, list | tuple) else [bases] * len(kinds)
+            bases = checked("rope_theta", bases, list[Positive])
+            if len(bases) != len(kinds):
+                raise UserError(f"rope_theta has {len(bases)} entries for {len(kinds)} layers.")
+            data["rope_parameters"] = {}
+            for kind in {SLIDING, FULL}.intersection(kinds):
+                used = {base for base, own in zip(bases, kinds, strict=True) if own == kind}
+                data["rope_parameters"][kind] = {"rope_theta": _only(used, "rope_theta", kind)}
+        return data
+
+
+def _every_third_global(depth: int) -> tuple[str, ...]:
+    return tuple(FULL if layer % 3 == 2 else SLIDING for layer in range(depth))
+
+
+def _only(values: set[Any], key: str, kind: str) -> Any:
+    if len(values) > 1:
+        raise UserError(f"{key} must be the same in all {kind} layers, not {sorted(values)}.")
+    return values.pop()

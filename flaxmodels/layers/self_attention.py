@@ -1,0 +1,51 @@
+"""The attention sublayer: projections and RoPE around the one attention function."""
+
+import functools
+from typing import Any
+
+import flax.linen as nn
+import jax
+from jax.nn.initializers import Initializer
+from jax.typing import DTypeLike
+
+from flaxmodels.attention import attention, attention_weights
+from flaxmodels.configs import ModelConfig
+from flaxmodels.layers.context import Context
+from flaxmodels.layers.linear import Dense
+from flaxmodels.layers.rope import rotate
+from flaxmodels.sharding import constrain
+
+
+class SelfAttention(nn.Module):
+    """Maps [batch, time, hidden] to the same, and to the probabilities if they are asked for."""
+
+    config: ModelConfig
+    dtype: DTypeLike
+    input_init: Initializer
+    output_init: Initializer
+
+    @nn.compact
+    def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, jax.Array | None]:
+        config = self.config
+        dense = functools.partial(Dense, dtype=self.dtype, use_bias=config.attention_bias)
+
+        def project(name: str, heads: int) -> jax.Array:
+            y = dense((heads, config.head_dim), kernel_init=self.input_init, name=name)(x)
+            return constrain(y, "batch", "time", "heads", "head_dim")
+
+        query = rotate(project("q_proj", config.num_attention_heads), context.rotation)
+        key = rotate(project("k_proj", config.num_key_value_heads), context.rotation)
+        value = project("v_proj", config.num_key_value_heads)
+
+        options: dict[str, Any] = {"window": context.window, "segment_ids": context.segment_ids}
+        if config.attention_dropout and not context.deterministic:
+            options["dropout_rate"] = config.attention_dropout
+            options["dropout_rng"] = self.make_rng("dropout")
+        # Only the reference drops the very probabilities that are reported.
+        backend = "reference" if context.output_attentions else context.backend
+        mixed = attention(query, key, value, backend=backend, **options)
+        mixed = constrain(mixed, "batch", "time", "heads", "head_dim")
+        weights = attention_weights(query, key, **options) if context.output_attentions else None
+
+        o_proj = dense(x.shape[-1:], kernel_init=self.output_init, input_axes=2, name="o_proj")
+        return o_proj(mixed), weights

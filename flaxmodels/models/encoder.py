@@ -1,0 +1,153 @@
+"""The call that every family's transformer shares: inputs in, layers run, outputs collected."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from flaxmodels.configs import ModelConfig
+from flaxmodels.configs.errors import UserError
+from flaxmodels.layers.context import Context, Record
+from flaxmodels.layers.rope import rotation
+from flaxmodels.layers.segments import number_segments, segment_lengths, segment_positions
+from flaxmodels.models.outputs import BaseModelOutput
+from flaxmodels.sharding import constrain
+
+
+class Model(nn.Module):
+    """The fields of every model.
+
+    Attributes:
+        config: the family's config.
+        dtype: what matmuls compute in. Parameters may be stored in any float dtype.
+        attention: the attention back end.
+        remat: None, or the name of one of `layers.stack.REMAT_POLICIES`.
+    """
+
+    config: ModelConfig
+    dtype: DTypeLike = jnp.float32
+    attention: str = "auto"
+    remat: str | None = None
+
+
+class Encoder(Model):
+    """A transformer without a head. A family sets up `embed_tokens`, `layers` and `norm`."""
+
+    def __call__(
+        self,
+        input_ids: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
+        position_ids: ArrayLike | None = None,
+        inputs_embeds: ArrayLike | None = None,
+        *,
+        segment_ids: ArrayLike | None = None,
+        output_hidden_states: bool = False,
+        output_attentions: bool = False,
+        deterministic: bool = True,
+    ) -> BaseModelOutput:
+        """Encodes rows of tokens.
+
+        Args:
+            input_ids: [batch, time].
+            attention_mask: [batch, time], 0 at padding.
+            position_ids: [batch or 1, time], for RoPE. The band follows the order in the row.
+            inputs_embeds: [batch, time, hidden], in place of `input_ids`.
+            segment_ids: [batch, time], to pack texts in a row. A text is a run of one id, and 0 is
+                padding. Texts do not see each other, and positions restart in each.
+            output_hidden_states: also return the first layer's input and each layer's output.
+            output_attentions: also return each layer's dense probabilities.
+            deterministic: False turns dropout on, which needs `rngs={"dropout": key}`.
+        """
+        x = self._embeddings(input_ids, inputs_embeds)
+        _check_per_token(
+            x, attention_mask=attention_mask, position_ids=position_ids, segment_ids=segment_ids
+        )
+        # The residual stream stays float32: rounding it at every sublayer is most of the error of
+        # a bfloat16 model.
+        x = self.prepare(x.astype(jnp.float32), deterministic)
+        x = first = constrain(x, "batch", "time", None)
+        contexts = self._contexts(
+            x.shape[1],
+            attention_mask,
+            position_ids,
+            segment_ids,
+            deterministic=deterministic,
+            output_hidden_states=output_hidden_states,
+            output_attentions=output_attentions,
+        )
+        x, records = self.run_layers(x, contexts)
+        x = self.norm(x)
+
+        states, attentions = zip(*records, strict=True)
+        hidden_states = None
+        if output_hidden_states:
+            hidden_states = tuple(state.astype(x.dtype) for state in (first, *states[:-1], x))
+        return BaseModelOutput(x, hidden_states, attentions if output_attentions else None)
+
+    def prepare(self, x: jax.Array, deterministic: bool) -> jax.Array:
+        """What lies between the embeddings and the first layer."""
+        return x
+
+    def run_layers(
+        self, x: jax.Array, contexts: Mapping[str, Context]
+    ) -> tuple[jax.Array, list[Record]]:
+        return self.layers(x, contexts)
+
+    def _embeddings(
+        self, input_ids: ArrayLike | None, inputs_embeds: ArrayLike | None
+    ) -> jax.Array:
+        if (input_ids is None) == (inputs_embeds is None):
+            raise UserError("Give either input_ids or inputs_embeds.")
+        if input_ids is None:
+            x, width = jnp.asarray(inputs_embeds), self.config.hidden_size
+            if x.ndim != 3 or x.shape[2] != width or not x.size:
+                raise UserError(f"inputs_embeds must be [batch, time, {width}], not {x.shape}.")
+            if self.is_initializing():
+                self.embed_tokens(jnp.zeros((1, 1), jnp.int32))
+            return x
+        ids = jnp.asarray(input_ids)
+        if ids.ndim != 2 or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
+            raise UserError(f"input_ids must be integers [batch, time], not {jax.typeof(ids)}.")
+        return self.embed_tokens(ids)
+
+    def _contexts(
+        self,
+        length: int,
+        attention_mask: ArrayLike | None,
+        position_ids: ArrayLike | None,
+        segment_ids: ArrayLike | None,
+        **flags: Any,
+    ) -> dict[str, Context]:
+        config = self.config
+        numbers = number_segments(attention_mask, segment_ids)
+        if position_ids is not None:
+            positions = jnp.asarray(position_ids)
+        elif segment_ids is not None:
+            positions = segment_positions(segment_ids)
+        else:
+            positions = jnp.arange(length)[None]
+
+        def text_lengths() -> jax.Array:
+            if numbers is None:
+                return positions.max() + 1
+            if segment_ids is None:
+                return jnp.where(numbers > 0, positions, 0).max() + 1
+            return segment_lengths(positions, numbers)
+
+        def context(layer_type: str) -> Context:
+            rope, limit = config.rope_parameters[layer_type], config.max_position_embeddings
+            tables = rotation(rope, config.head_dim, limit, positions, text_lengths)
+            return Context(tables, numbers, config.window(layer_type), self.attention, **flags)
+
+        return {layer_type: context(layer_type) for layer_type in sorted(set(config.layer_types))}
+
+
+def _check_per_token(x: jax.Array, **inputs: ArrayLike | None) -> None:
+    batch, length = x.shape[:2]
+    for name, values in inputs.items():
+        allowed = [(batch, length), (1, length)] if name == "position_ids" else [(batch, length)]
+        if values is not None and (shape := jnp.asarray(values).shape) not in allowed:
+            raise UserError(f"{name} must have the shape {(batch, length)}, not {shape}.")

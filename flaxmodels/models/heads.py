@@ -1,0 +1,112 @@
+"""The four task heads, written once over any family's encoder.
+
+Each takes the encoder's arguments (see `Encoder.__call__`) and its own targets, and returns float32
+logits. A family sets up `model`, `head` and then `decoder` or `classifier`.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from flaxmodels.configs.errors import UserError
+from flaxmodels.layers.segments import number_segments, pool
+from flaxmodels.models.encoder import Model
+from flaxmodels.models.losses import cross_entropy, position_loss, sequence_loss
+from flaxmodels.models.outputs import BaseModelOutput, LogitsOutput, QuestionAnsweringModelOutput
+
+
+class TaskModel(Model):
+    """An encoder with a head, whose two halves also run alone, by `apply(..., method=NAME)`."""
+
+    def encode(self, *args: Any, **inputs: Any) -> BaseModelOutput:
+        """The encoder's output, without the head."""
+        return self.model(*args, **inputs)
+
+    def predict(self, hidden: jax.Array, deterministic: bool = True) -> jax.Array:
+        """Logits [..., classes] for any gathering of final hidden states [..., hidden]."""
+        return self.classifier(self.dropout(self.head(hidden), deterministic))
+
+    def _token_logits(
+        self, input_ids: ArrayLike | None, attention_mask: ArrayLike | None, inputs: dict[str, Any]
+    ) -> tuple[BaseModelOutput, jax.Array, jax.Array]:
+        """The encoder's output, every token's logits, and the number of every token's text."""
+        encoded = self.model(input_ids, attention_mask, **inputs)
+        logits = self.predict(encoded.last_hidden_state, inputs.get("deterministic", True))
+        numbers = number_segments(attention_mask, inputs.get("segment_ids"))
+        return encoded, logits, jnp.ones(logits.shape[:2], int) if numbers is None else numbers
+
+
+class TokenClassifier(TaskModel):
+    """Logits [batch, time, classes]; `labels` [batch, time] are -100 where they do not count."""
+
+    def __call__(
+        self,
+        input_ids: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
+        *,
+        labels: ArrayLike | None = None,
+        **inputs: Any,
+    ) -> LogitsOutput:
+        encoded, logits, numbers = self._token_logits(input_ids, attention_mask, inputs)
+        loss = None if labels is None else cross_entropy(logits, labels, numbers > 0)
+        return LogitsOutput(loss, logits, encoded.hidden_states, encoded.attentions)
+
+
+class MaskedLM(TokenClassifier):
+    """A token classifier whose classes are the vocabulary."""
+
+    def predict(self, hidden: jax.Array, deterministic: bool = True) -> jax.Array:
+        tied = self.model.embed_tokens.embedding if self.config.tie_word_embeddings else None
+        return self.decoder(self.head(hidden), tied)
+
+
+class SequenceClassifier(TaskModel):
+    """Logits [batch, labels], or with `segment_ids` [batch, num_segments, labels]: see `pool`."""
+
+    def __call__(
+        self,
+        input_ids: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
+        *,
+        labels: ArrayLike | None = None,
+        num_segments: int | None = None,
+        **inputs: Any,
+    ) -> LogitsOutput:
+        encoded = self.model(input_ids, attention_mask, **inputs)
+        hidden = encoded.last_hidden_state
+        texts = attention_mask, inputs.get("segment_ids"), num_segments
+        pooled = pool(hidden, self.config.classifier_pooling, *texts)
+        logits = self.predict(pooled, inputs.get("deterministic", True))
+        loss = None
+        if labels is not None:
+            real = pool(jnp.ones_like(hidden[..., :1]), "cls", *texts)[..., 0] > 0
+            loss = sequence_loss(logits, labels, real, self.config.problem_type)
+        return LogitsOutput(loss, logits, encoded.hidden_states, encoded.attentions)
+
+
+class SpanExtractor(TaskModel):
+    """Start and end logits [batch, time]; for the targets, see `position_loss`."""
+
+    def __call__(
+        self,
+        input_ids: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
+        *,
+        start_positions: ArrayLike | None = None,
+        end_positions: ArrayLike | None = None,
+        **inputs: Any,
+    ) -> QuestionAnsweringModelOutput:
+        if (start_positions is None) != (end_positions is None):
+            raise UserError("Give both start_positions and end_positions, or neither.")
+        encoded, logits, numbers = self._token_logits(input_ids, attention_mask, inputs)
+        start, end = logits[..., 0], logits[..., 1]
+        loss = None
+        if start_positions is not None and end_positions is not None:
+            packed = inputs.get("segment_ids") is not None
+            start_loss = position_loss(start, start_positions, numbers, packed)
+            loss = (start_loss + position_loss(end, end_positions, numbers, packed)) / 2
+        return QuestionAnsweringModelOutput(
+            loss, start, end, encoded.hidden_states, encoded.attentions
+        )
