@@ -1,0 +1,102 @@
+"""Tiny models that hide no faults, here and in transformers, and a way to compare with them.
+
+The models have random norms and biases, attention scores far from uniform, and a window (radius 4)
+shorter than `tiny_batch`'s rows. What needs torch skips where it is absent.
+"""
+
+from copy import deepcopy
+
+import jax
+import numpy as np
+import pytest
+
+from flaxmodels import models
+from flaxmodels.configs import config_from_dict
+
+FAMILIES = ("ultrabert", "modernbert")
+VOCAB_SIZE = 61
+
+_SHAPE = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 32,
+    "intermediate_size": 40,
+    "num_attention_heads": 4,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_FAMILY_SHAPE = {
+    "ultrabert": {"num_hidden_layers": 3, "sliding_window": 4, "prediction_head_size": 24},
+    "modernbert": {
+        "num_hidden_layers": 3,
+        "local_attention": 8,
+        "cls_token_id": 1,
+        "sep_token_id": 2,
+    },
+}
+
+
+def tiny_settings(family, **overrides):
+    """The contents of a tiny model's config.json."""
+    return {"model_type": family, **_SHAPE, **_FAMILY_SHAPE[family], **overrides}
+
+
+def tiny_model(family, head="masked-lm", *, seed=0, dtype="float32", **overrides):
+    """One of our modules and random parameters for it, without torch."""
+    config = config_from_dict(tiny_settings(family, **overrides))
+    model = models.model_class(config, head)(config, dtype)
+    rng = np.random.default_rng(seed)
+
+    def draw(path, leaf):
+        return _draw(rng, leaf.shape, path[-1].key == "scale", config.hidden_size)
+
+    return model, jax.tree_util.tree_map_with_path(draw, models.param_shapes(model))
+
+
+def tiny_torch_model(family, head="masked-lm", *, seed=0, **overrides):
+    """A transformers model with eager attention, in eval mode."""
+    return torch_model(tiny_settings(family, **overrides), head, seed=seed)
+
+
+def torch_model(settings, head, *, seed=0):
+    """A transformers model for the contents of a config.json, with random weights throughout."""
+    torch = pytest.importorskip("torch")
+    transformers = pytest.importorskip("transformers")
+
+    config = transformers.AutoConfig.for_model(**deepcopy(settings), attn_implementation="eager")
+    name = type(config).__name__.removesuffix("Config") + models.HEADS[head]
+    config.architectures = [name]
+    model = getattr(transformers, name)(config).eval()
+    rng = np.random.default_rng(seed)
+    for name, weight in model.named_parameters():
+        is_scale = name.endswith("norm.weight")
+        weight.data = torch.from_numpy(_draw(rng, weight.shape, is_scale, config.hidden_size))
+    return model
+
+
+def tiny_batch(lengths=(23, 14), *, seed=0):
+    """`input_ids` and `attention_mask` of rows padded on the right. Id 0 occurs as a real token."""
+    mask = np.arange(max(lengths)) < np.array(lengths)[:, None]
+    ids = np.random.default_rng(seed).integers(1, VOCAB_SIZE, mask.shape)
+    ids[:, 0] = 0
+    return {"input_ids": ids * mask, "attention_mask": mask.astype(np.int64)}
+
+
+def assert_close(actual, expected, tolerance=1e-5, *, name=""):
+    """Equal shapes, and every error within `tolerance` of the expected array's largest value."""
+    actual, expected = to_numpy(actual), to_numpy(expected)
+    assert actual.shape == expected.shape, name
+    atol = tolerance * np.abs(expected).max()
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=atol, equal_nan=False, err_msg=name)
+
+
+def to_numpy(array):
+    """A torch tensor or any array, in float64."""
+    if hasattr(array, "detach"):
+        array = array.detach().cpu().double()
+    return np.asarray(array).astype(np.float64)
+
+
+def _draw(rng, shape, is_scale, width):
+    noise = rng.standard_normal(tuple(shape), dtype=np.float32)
+    return 1 + 0.3 * noise if is_scale else 1.25 * width**-0.5 * noise
