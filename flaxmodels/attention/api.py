@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from flaxmodels.attention import reference
+from flaxmodels.attention import backends, reference
 from flaxmodels.attention.spec import Spec, Tokens, Window
 from flaxmodels.configs.errors import UserError
 
@@ -44,14 +44,15 @@ def attention(
         soft_cap: scores become `soft_cap * tanh(scores / soft_cap)`.
         dropout_rate: the share of probabilities dropped, drawn from `dropout_rng`.
         dropout_rng: a key, needed when `dropout_rate` is above 0.
-        backend: "auto", "reference", "xla", "tpu" or "gpu".
+        backend: "auto", "reference", "xla", "tpu", "gpu", or one of the GPU's two kernels,
+            "hopper" and "cudnn".
 
     Returns:
         An array with the shape and dtype of `query`.
     """
     if value.shape != key.shape or value.dtype != key.dtype:
         raise UserError(f"value is {jax.typeof(value)}, but key is {jax.typeof(key)}.")
-    spec = _checked_spec(
+    spec = checked_spec(
         query,
         key,
         window=window,
@@ -64,15 +65,15 @@ def attention(
         dropout_rate=dropout_rate,
         dropout_rng=dropout_rng,
     )
-    return reference.attend(query, key, value, spec)
+    return backends.run(backends.choose(backend, query, key, spec), query, key, value, spec)
 
 
 def attention_weights(query: jax.Array, key: jax.Array, **options: Any) -> jax.Array:
-    """The dense float32 probabilities [batch, heads, time, key_time] under `attention`'s options."""
-    return reference.weights(query, key, _checked_spec(query, key, **options))
+    """The float32 probabilities [batch, heads, time, key_time] under `attention`'s options."""
+    return reference.weights(query, key, checked_spec(query, key, **options))
 
 
-def _checked_spec(
+def checked_spec(
     query: jax.Array,
     key: jax.Array,
     *,
@@ -86,12 +87,14 @@ def _checked_spec(
     dropout_rate: float = 0.0,
     dropout_rng: jax.Array | None = None,
 ) -> Spec:
+    """`attention`'s options as the back ends take them."""
     _check_operands(query, key)
     left, right = window or (None, None)
     if any(reach is not None and reach < 0 for reach in (left, right)):
         raise UserError(f"A window reaches 0 or more tokens to each side, not {window}.")
-    if soft_cap is not None and soft_cap <= 0:
-        raise UserError(f"soft_cap must be positive or None, not {soft_cap}.")
+    for name, factor in (("scale", scale), ("soft_cap", soft_cap)):
+        if factor is not None and not factor > 0:
+            raise UserError(f"{name} must be positive or None, not {factor}.")
     if not 0 <= dropout_rate < 1:
         raise UserError(f"dropout_rate must be at least 0 and below 1, not {dropout_rate}.")
     if dropout_rate and dropout_rng is None:

@@ -9,6 +9,9 @@ Window = tuple[int | None, int | None]
 
 PADDING = 0
 
+# The name under which back ends offer their output and log-sum-exp to a remat policy.
+RESIDUALS = "attention_residuals"
+
 
 @struct.dataclass
 class Tokens:
@@ -59,3 +62,8 @@ def visible(queries: Tokens, keys: Tokens, window: Window) -> jax.Array:
         if right is not None:
             mask &= ahead <= right
     return mask
+
+
+def pad_to_multiple(x: jax.Array, multiple: int) -> jax.Array:
+    """Lengthens [batch, time, ...] with zeros, which as segment ids mean padding."""
+    return jnp.pad(x, [(0, 0), (0, -x.shape[1] % multiple), *[(0, 0)] * (x.ndim - 2)])

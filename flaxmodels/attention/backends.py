@@ -1,0 +1,68 @@
+"""Chooses the back end for a call, and runs kernels on each device's share of it."""
+
+import importlib
+from types import ModuleType
+
+import jax
+from jax.sharding import PartitionSpec
+
+from flaxmodels import sharding
+from flaxmodels.attention.hardware import target_device
+from flaxmodels.attention.spec import Spec
+from flaxmodels.configs.errors import UserError
+
+# Modules with `attend`. Kernels serve only some calls, and say which through `unsupported`.
+PORTABLE = ("reference", "xla")
+KERNELS = ("tpu", "hopper", "cudnn")
+NAMES = ("auto", "gpu", *PORTABLE, *KERNELS)
+
+
+def choose(backend: str, query: jax.Array, key: jax.Array, spec: Spec) -> str:
+    """The module that serves a call. "auto", "gpu" and "tpu" fall back to xla; others refuse."""
+    if backend not in NAMES:
+        raise UserError(f"Unknown attention back end {backend!r}. Choose from {', '.join(NAMES)}.")
+    if backend in PORTABLE:
+        return backend
+    platform = target_device().platform
+    if backend in ("auto", "gpu", "tpu"):
+        if backend not in ("auto", platform):
+            raise UserError(f"The {backend} attention back end cannot run on a {platform}.")
+        candidates = _fastest_first(platform, spec)
+        return next((name for name in candidates if not refusal(name, query, key, spec)), "xla")
+    if reason := refusal(backend, query, key, spec):
+        raise UserError(f"The {backend} attention back end cannot serve this call: {reason}.")
+    return backend
+
+
+def refusal(kernel: str, query: jax.Array, key: jax.Array, spec: Spec) -> str | None:
+    return _module(kernel).unsupported(query, key, spec)
+
+
+def run(name: str, query: jax.Array, key: jax.Array, value: jax.Array, spec: Spec) -> jax.Array:
+    attend = _module(name).attend
+    mesh = jax.sharding.get_abstract_mesh()
+    if name in PORTABLE or mesh.empty or mesh.are_all_axes_manual:
+        return attend(query, key, value, spec)
+    # The compiler cannot split a kernel. Splitting by the keys' heads keeps each group together.
+    split = sharding.partition_spec(("batch", "time", "heads"), key.shape, mesh)
+    specs = (split, split, split, PartitionSpec(split[0]))
+    return jax.shard_map(
+        attend,
+        in_specs=specs,
+        out_specs=split,
+        axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
+        check_vma=False,
+    )(query, key, value, spec)
+
+
+def _fastest_first(platform: str, spec: Spec) -> tuple[str, ...]:
+    if platform == "tpu":
+        return ("tpu",)
+    if platform != "gpu":
+        return ()
+    is_dense = spec.window == (None, None) and spec.keys.segment_ids is None
+    return ("cudnn", "hopper") if is_dense else ("hopper", "cudnn")
+
+
+def _module(name: str) -> ModuleType:
+    return importlib.import_module(f"flaxmodels.attention.{name}")

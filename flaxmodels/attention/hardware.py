@@ -1,0 +1,17 @@
+"""The device that the code being traced will run on."""
+
+import jax
+from jax.sharding import AbstractDevice
+
+
+def target_device() -> AbstractDevice:
+    """The ambient mesh's device, which may be absent hardware, or else JAX's default device."""
+    if (device := jax.sharding.get_abstract_mesh().abstract_device) is not None:
+        return device
+    default = jax.config.jax_default_device
+    if default is None or isinstance(default, str):
+        default = jax.local_devices(backend=default)[0]
+    cores = getattr(default, "core_count", None)
+    return AbstractDevice(default.device_kind, cores, default.platform)
+
+

@@ -1,0 +1,135 @@
+"""Pads a call to whole tiles, picks the tilings and ties the kernels into one derivative rule."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from flaxmodels.attention.hardware import target_device
+from flaxmodels.attention.hopper import kernels, schedule
+from flaxmodels.attention.hopper.kernels import Scoring
+from flaxmodels.attention.hopper.sweep import Operands, Tiling, sweep
+from flaxmodels.attention.spec import PADDING, RESIDUALS, Spec, pad_to_multiple
+
+TILE = 128  # Every tiling's rows and columns divide this.
+
+SegmentIds = tuple[jax.Array, jax.Array] | None  # The rows', then the columns'.
+
+
+def attend(query: jax.Array, key: jax.Array, value: jax.Array, spec: Spec) -> jax.Array:
+    ids = None
+    if spec.keys.segment_ids is not None or key.shape[1] % TILE:
+        sides = spec.queries.filled(*query.shape[:2]), spec.keys.filled(*key.shape[:2])
+        ids = tuple(pad_to_multiple(side.segment_ids, TILE) for side in sides)
+    operands = (pad_to_multiple(x, TILE) for x in (query, key, value))
+    output = _attend(*operands, ids, Scoring(spec.window, spec.scale, spec.soft_cap))
+    return output[:, : query.shape[1]]
+
+
+def tiling_for(kernel: str, head_dim: int, scoring: Scoring) -> Tiling:
+    if head_dim == 256:
+        return Tiling(64, stages=2, row_stages=1, strips=2 if kernel == "forward" else 1)
+    if kernel == "forward":
+        return Tiling(128, stages=2, row_stages=2, take_turns=True)
+    return Tiling(64, stages=2, row_stages=2)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def _attend(
+    query: jax.Array, key: jax.Array, value: jax.Array, ids: SegmentIds, scoring: Scoring
+) -> jax.Array:
+    return _forward(query, key, value, ids, scoring, with_logsumexp=False)["query"]
+
+
+def _attend_and_save(
+    query: jax.Array, key: jax.Array, value: jax.Array, ids: SegmentIds, scoring: Scoring
+) -> tuple[jax.Array, tuple]:
+    results = _forward(query, key, value, ids, scoring, with_logsumexp=True)
+    output, logsumexp = (checkpoint_name(results[x], RESIDUALS) for x in ("query", "logsumexp"))
+    return output, (query, key, value, ids, output, logsumexp)
+
+
+def _gradients(scoring: Scoring, saved: tuple, d_output: jax.Array) -> tuple:
+    """Queries' and keys' gradients come from separate kernels. That repeats two products, but
+    needs no atomic sums, so a run is reproducible to the bit."""
+    query, key, value, ids, output, logsumexp = saved
+    delta = (output.astype(jnp.float32) * d_output).sum(-1).transpose(0, 2, 1)
+    queries = {"factor": query, "partner": d_output, "logsumexp": logsumexp, "delta": delta}
+    keys = {"factor": key, "partner": value}
+    d_query = _backward("d_query", queries, keys, ids, scoring, ("factor",))["factor"]
+
+    mirrored = dataclasses.replace(scoring, window=scoring.window[::-1])
+    # Two accumulators of the largest head size would not fit in registers.
+    passes = [("factor",), ("partner",)] if key.shape[-1] == 256 else [("factor", "partner")]
+    d_keys: Operands = {}
+    for wanted in passes:
+        d_keys |= _backward("d_key_value", keys, queries, ids and ids[::-1], mirrored, wanted)
+    return d_query, d_keys["factor"], d_keys["partner"], None
+
+
+_attend.defvjp(_attend_and_save, _gradients)
+
+
+@functools.partial(jax.jit, static_argnames=("scoring", "with_logsumexp"))
+def _forward(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    ids: SegmentIds,
+    scoring: Scoring,
+    with_logsumexp: bool,
+) -> Operands:
+    batch, length, heads, _ = query.shape
+    outputs = {"query": jax.ShapeDtypeStruct(query.shape, query.dtype)}
+    if with_logsumexp:
+        outputs["logsumexp"] = jax.ShapeDtypeStruct((batch, heads, length), jnp.float32)
+    compute = functools.partial(kernels.forward, scoring, with_logsumexp)
+    columns = [{"key": key}, {"value": value}]
+    return _launch("forward", compute, {"query": query}, columns, ids, scoring, outputs)
+
+
+@functools.partial(jax.jit, static_argnames=("kernel", "scoring", "wanted"))
+def _backward(
+    kernel: str,
+    rows: Operands,
+    columns: Operands,
+    ids: SegmentIds,
+    scoring: Scoring,
+    wanted: tuple[str, ...],
+) -> Operands:
+    outputs = {name: jax.ShapeDtypeStruct(rows[name].shape, rows[name].dtype) for name in wanted}
+    compute = functools.partial(kernels.backward, scoring, wanted)
+    return _launch(kernel, compute, rows, [columns], ids, scoring, outputs)
+
+
+def _launch(
+    kernel: str,
+    compute: Callable[..., Operands],
+    rows: Operands,
+    columns: Sequence[Operands],
+    ids: SegmentIds,
+    scoring: Scoring,
+    outputs: dict[str, jax.ShapeDtypeStruct],
+) -> Operands:
+    matrices = [next(x for x in side.values() if x.ndim == 4) for side in (rows, columns[0])]
+    row_ids, column_ids = ids or (jnp.ones(x.shape[:2], jnp.int32) for x in matrices)
+    tiling = tiling_for(kernel, matrices[0].shape[-1], scoring)
+    spans = schedule.spans(row_ids, column_ids, scoring.window, tiling.block)
+    if ids is not None:
+        # With an id of its own on one side, padding fails the one comparison that is made anyway.
+        row_ids = jnp.where(row_ids == PADDING, jnp.iinfo(jnp.int32).min, row_ids)
+        rows = rows | {"ids": row_ids[:, None]}
+        columns = [columns[0] | {"ids": column_ids[:, None]}, *columns[1:]]
+    return sweep(
+        compute,
+        rows,
+        columns,
+        spans,
+        outputs,
+        tiling=tiling,
+        name=f"attention_{kernel}",
+        multiprocessors=target_device().num_cores or 132,
+    )
