@@ -1,11 +1,14 @@
 """Projections and embeddings. Weights stay in their stored dtype and are cast where used."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
+from flaxmodels.matmul import matmul
 from flaxmodels.sharding import constrain
 
 
@@ -17,17 +20,7 @@ def contract(
     output_dtype: DTypeLike,
 ) -> jax.Array:
     """`tensordot` of operands rounded to `dtype`; float32 means float32 on every platform."""
-    exact = jnp.dtype(dtype) == jnp.float32
-    # The CPU's fast half-precision matmuls are those that write float32.
-    written = jnp.float32 if jax.default_backend() == "cpu" else output_dtype
-    product = jnp.tensordot(
-        x.astype(dtype),
-        weights.astype(dtype),
-        axes,
-        precision="highest" if exact else None,
-        preferred_element_type=written,
-    )
-    return product.astype(output_dtype)
+    return matmul(functools.partial(jnp.tensordot, axes=axes), x, weights, dtype, output_dtype)
 
 
 class Dense(nn.Module):

@@ -8,13 +8,13 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from flaxmodels.attention.spec import RESIDUALS
 from flaxmodels.configs.errors import UserError
 from flaxmodels.layers.context import Context, Record
 from flaxmodels.sharding import constrain
 
 _policies = jax.checkpoint_policies
-# Attention back ends give this name to the output and statistics that their backward pass reads.
-_attention_saveable = _policies.save_only_these_names("attention_residuals")
+_attention_saveable = _policies.save_only_these_names(RESIDUALS)
 
 # What a layer keeps for the backward pass beside its input, from least to most.
 REMAT_POLICIES: dict[str, Callable[..., bool]] = {

@@ -10,7 +10,7 @@ from flaxmodels.models.modernbert import (
     ModernBertForTokenClassification,
     ModernBertModel,
 )
-from flaxmodels.models.params import init_params, layer_params, logical_axes, param_shapes
+from flaxmodels.models.params import init_params, layer_params, param_shapes
 from flaxmodels.models.ultrabert import (
     UltrabertForMaskedLM,
     UltrabertForQuestionAnswering,
@@ -35,7 +35,6 @@ __all__ = [
     "head_of",
     "init_params",
     "layer_params",
-    "logical_axes",
     "model_class",
     "param_shapes",
 ]

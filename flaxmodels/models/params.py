@@ -1,4 +1,4 @@
-"""The parameter tree: drawing it, its shapes and logical axes, and access by layer."""
+"""The parameter tree: drawing it, its shapes, and access by layer."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,23 +8,6 @@ import jax
 import jax.numpy as jnp
 
 Params = Mapping[str, Any]
-
-_INTO_HEADS = ("embed", "heads", "head_dim")
-_MATRIX_AXES: dict[str, tuple[str | None, ...]] = {
-    "embed_tokens": ("vocab", "embed"),
-    "q_proj": _INTO_HEADS,
-    "k_proj": _INTO_HEADS,
-    "v_proj": _INTO_HEADS,
-    "o_proj": ("heads", "head_dim", "embed"),
-    "gate_proj": ("embed", "mlp"),
-    "up_proj": ("embed", "mlp"),
-    "down_proj": ("mlp", "embed"),
-    "linear1": ("embed", "mlp"),
-    "linear2": ("mlp", "embed"),
-    "dense": ("embed", None),
-    "decoder": ("vocab", "embed"),
-    "classifier": ("embed", None),
-}
 
 
 def init_params(model: nn.Module, key: jax.Array) -> Params:
@@ -36,23 +19,6 @@ def init_params(model: nn.Module, key: jax.Array) -> Params:
 def param_shapes(model: nn.Module) -> Params:
     """The tree of `jax.ShapeDtypeStruct`s that the model takes, without allocating it."""
     return jax.eval_shape(lambda: init_params(model, jax.random.key(0)))
-
-
-def logical_axes(tree: Any) -> Any:
-    """For each leaf, a tuple that names its axes as `flaxmodels.sharding` does.
-
-    It goes by the last two keys of a leaf's path, so it serves any tree that holds parameter trees,
-    such as an optimizer's state. Vectors and unknown leaves are not split.
-    """
-
-    def axes(path: tuple[Any, ...], leaf: Any) -> tuple[str | None, ...]:
-        keys = [entry.key for entry in path if isinstance(entry, jax.tree_util.DictKey)]
-        module, name = [None, None, *keys][-2:]
-        stacked = ("layers",) if "layers" in keys else ()
-        named = stacked + _MATRIX_AXES.get(module, ()) if name in ("kernel", "embedding") else ()
-        return named if len(named) == jnp.ndim(leaf) else (None,) * jnp.ndim(leaf)
-
-    return jax.tree_util.tree_map_with_path(axes, tree)
 
 
 def layer_params(params: Params, index: int) -> Params:
