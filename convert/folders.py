@@ -1,6 +1,7 @@
 """A checkpoint's files, wherever they lie: on disk, in a bucket or on the hub."""
 
 import json
+import logging
 import os
 import re
 import tempfile
@@ -12,17 +13,29 @@ from etils import epath
 from flaxmodels.configs.errors import UserError
 
 CONFIG = "config.json"
-RUN_EXPORT = "export"
+ORBAX_PARAMS = "params"
+RUN_FILE = "run.json"
+RUN_VERSION = 1
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _REQUIRED: Any = object()
 
 
 class Folder:
-    """Files by their names inside one folder. No name reaches outside it."""
+    """Files by their names inside one folder. No name reaches outside it.
+
+    Attributes:
+        label: what messages call the folder.
+        orbax_params: the folder of the weights, if they are in Orbax's format.
+    """
 
     def __init__(self, label: str) -> None:
         self.label = label
+        self.orbax_params: Folder | None = None
+
+    def whole(self) -> Path:
+        """A folder on this machine's disk that holds all the files."""
+        raise NotImplementedError
 
     def _fetch(self, name: str) -> Path | None:
         """The file on this machine's disk, or None if the folder has no such file."""
@@ -65,13 +78,20 @@ class Folder:
 
 
 class LocalFolder(Folder):
-    def __init__(self, root: Path) -> None:
+    """Follows links only within `boundary`, and into the hub's cache."""
+
+    def __init__(self, root: Path, boundary: Path) -> None:
         super().__init__(str(root))
-        self._root = root.resolve()
+        self._root, self._boundary = root.resolve(), boundary.resolve()
+
+    def whole(self) -> Path:
+        for name in list_files(epath.Path(self._root)):
+            self._fetch(name)
+        return self._root
 
     def _fetch(self, name: str) -> Path | None:
         path = (self._root / name).resolve()
-        if not path.is_relative_to(self._root) and not _is_hub_blob(path):
+        if not path.is_relative_to(self._boundary) and not _is_hub_blob(path):
             raise self._outside(f"{name} -> {path}")
         return path if path.is_file() else None
 
@@ -92,6 +112,11 @@ class BucketFolder(Folder):
         super().__init__(str(root))
         self._root = root
         self._copies = tempfile.TemporaryDirectory(prefix="flaxmodels-")
+
+    def whole(self) -> Path:
+        for name in list_files(self._root):
+            self._find(name)
+        return Path(self._copies.name)
 
     def _fetch(self, name: str) -> Path | None:
         copy = Path(self._copies.name, name)
@@ -147,7 +172,7 @@ class HubFolder(Folder):
 
 
 def open_folder(source: str | os.PathLike[str], **hub_options: Any) -> Folder:
-    """Opens a folder, a run's export, or a hub id where no such folder exists.
+    """Opens a folder, a run's model, or a hub id where no such folder exists.
 
     `hub_options` are huggingface_hub's `revision`, `token`, `cache_dir` and `local_files_only`.
     """
@@ -160,11 +185,53 @@ def open_folder(source: str | os.PathLike[str], **hub_options: Any) -> Folder:
         raise UserError(f"A revision is for hub ids, but {source} is a folder.")
     if not root.is_dir():
         raise UserError(f"{source} is a file. Give the folder that holds {CONFIG}.")
-    if (root / RUN_EXPORT / CONFIG).exists() and not (root / CONFIG).exists():
-        root /= RUN_EXPORT
-    elif (root / "metrics.jsonl").exists() and not (root / CONFIG).exists():
-        raise UserError(f"The run in {source} has no {RUN_EXPORT}/ yet: train it to its end.")
-    return BucketFolder(root) if in_bucket(root) else LocalFolder(Path(root))
+
+    def at(path: epath.Path) -> Folder:
+        return BucketFolder(path) if in_bucket(path) else LocalFolder(Path(path), Path(root))
+
+    model, params = root, root / ORBAX_PARAMS
+    if (root / RUN_FILE).exists():
+        check_version(str(source), at(root).read_json(RUN_FILE).get("version"), RUN_VERSION)
+        model, params = _run_model(root)
+    folder = at(model)
+    if params.is_dir():
+        folder.orbax_params = at(params)
+    return folder
+
+
+def _run_model(run: epath.Path) -> tuple[epath.Path, epath.Path]:
+    """Where a run has its config and any Orbax weights: the export, or else the latest step."""
+    export, checkpoints = run / "export", run / "checkpoints"
+    if (export / CONFIG).exists():
+        return export, export / ORBAX_PARAMS
+    names = [path.name for path in checkpoints.iterdir()] if checkpoints.exists() else []
+    step = max(filter(str.isdecimal, names), key=int, default=None)
+    if step is None:
+        raise UserError(f"The run in {run} has neither an export nor a checkpoint yet.")
+    logging.getLogger(__name__).warning(f"{run} has no export yet, so step {step} is loaded.")
+    return run / "model", checkpoints / step / ORBAX_PARAMS
+
+
+def check_version(label: str, found: object, supported: int) -> None:
+    """Refuses one of our own formats if a later release wrote it."""
+    if not isinstance(found, int):
+        raise UserError(f"{label} is damaged: its format version is {found!r}.")
+    if found > supported:
+        raise UserError(
+            f"{label} has format version {found}, and this release reads up to {supported}. "
+            "Upgrade flaxmodels."
+        )
+
+
+def list_files(root: epath.Path) -> list[str]:
+    """The names of all files and links below `root`."""
+    names = []
+    for path in root.iterdir() if root.exists() else ():
+        if path.is_dir() and not Path(path).is_symlink():
+            names += [f"{path.name}/{name}" for name in list_files(path)]
+        else:
+            names.append(path.name)
+    return sorted(names)
 
 
 def as_path(location: str | os.PathLike[str]) -> epath.Path:

@@ -19,9 +19,11 @@ from flaxmodels.convert.folders import (
     CONFIG,
     Folder,
     as_path,
+    check_version,
     copy_file,
     in_bucket,
     json_bytes,
+    list_files,
     open_folder,
 )
 
@@ -34,13 +36,9 @@ _PARTIAL = ".flaxmodels-partial-"
 def saved_files(folder: Folder) -> list[str]:
     """The files that the folder's manifest lists; none if we did not write the folder."""
     manifest = folder.read_json(MANIFEST, {"version": VERSION, "files": []})
-    version, files = manifest.get("version"), manifest.get("files")
-    if isinstance(version, int) and version > VERSION:
-        raise UserError(
-            f"{folder.label} has format version {version}, and this release reads up to "
-            f"{VERSION}. Upgrade flaxmodels."
-        )
-    if version != VERSION or not isinstance(files, list) or {*map(type, files)} - {str}:
+    check_version(folder.label, manifest.get("version"), VERSION)
+    files = manifest.get("files")
+    if not isinstance(files, list) or {*map(type, files)} - {str}:
         raise UserError(f"{MANIFEST} in {folder.label} is damaged.")
     return files
 
@@ -52,8 +50,11 @@ def check_destination(destination: str | os.PathLike[str], overwrite: bool = Fal
         return
     if not target.is_dir():
         raise UserError(f"{destination} is a file. Give a new folder.")
-    present = set(_files(target))
-    listed = {*saved_files(open_folder(target)), MANIFEST} if MANIFEST in present else set()
+    if not (target / MANIFEST).exists():  # Spares listing all below a folder such as home.
+        names = (path.name for path in target.iterdir() if not path.name.startswith(_PARTIAL))
+        present, listed = set(names), set()
+    else:
+        present, listed = set(_files(target)), {*saved_files(open_folder(target)), MANIFEST}
     if foreign := sorted(present - listed):
         raise UserError(
             f"{destination} holds {foreign[0]}, which no save of ours put there. Give a new folder."
@@ -118,21 +119,13 @@ def _swap(target: Path, staging: Path, aside: Path) -> None:
 
 
 def _fill(target: epath.Path, staging: Path, names: list[str]) -> None:
-    """Where no folder can be renamed, the config goes first and comes last: nothing loads between."""
+    """Without a rename, the config goes first and comes last, so that nothing loads between."""
     for name in sorted(_files(target), key=lambda name: (name != CONFIG, name == MANIFEST)):
         (target / name).unlink()
     for name in [MANIFEST, *sorted(names, key=lambda name: name == CONFIG)]:
         copy_file(epath.Path(staging / name), target / name)
 
 
-def _files(root: epath.Path, prefix: str = "") -> list[str]:
-    """The names of all files below `root`, but for those of unfinished saves."""
-    names = []
-    for path in root.iterdir() if root.exists() else ():
-        if path.name.startswith(_PARTIAL):
-            continue
-        if path.is_dir() and not Path(path).is_symlink():
-            names += _files(path, f"{prefix}{path.name}/")
-        else:
-            names.append(prefix + path.name)
-    return sorted(names)
+def _files(root: epath.Path) -> list[str]:
+    """The files below `root`, but for those of unfinished saves."""
+    return [name for name in list_files(root) if not name.startswith(_PARTIAL)]

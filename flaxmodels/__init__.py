@@ -7,11 +7,31 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from flaxmodels.configs import *  # noqa: F403
     from flaxmodels.configs.errors import UserError as UserError
+    from flaxmodels.loading import *  # noqa: F403
+    from flaxmodels.models import *  # noqa: F403
+    from flaxmodels.pipelines import *  # noqa: F403
     from flaxmodels.tokenizer import Tokenizer as Tokenizer
 
+_FAMILIES = ("ModernBert", "Ultrabert")
+_CLASSES = (
+    "Model",
+    "ForMaskedLM",
+    "ForSequenceClassification",
+    "ForTokenClassification",
+    "ForQuestionAnswering",
+)
 _EXPORTS = {
+    "configs": [f"{family}Config" for family in _FAMILIES],
     "configs.errors": ["UserError"],
+    "loading": ["LoadedModel", "convert_checkpoint", "load"],
+    "models": [
+        *(family + ending for family in _FAMILIES for ending in _CLASSES),
+        "init_params",
+        "layer_params",
+    ],
+    "pipelines": ["pipeline"],
     "tokenizer": ["Tokenizer"],
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 import flaxmodels
+from flaxmodels.cli import convert, pipelines
 from flaxmodels.cli.output import printable
 from flaxmodels.configs.errors import UserError
 
@@ -20,6 +21,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(pipelines.fill_mask)
+app.command()(pipelines.embed)
+app.command()(convert.convert)
 
 
 def _print_version(wanted: bool) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 import typer
@@ -14,6 +15,15 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def print_json(value: Any) -> None:
     """Prints one line of JSON to standard output."""
     print(json.dumps(value))
+
+
+def print_json_list(items: Iterable[Any]) -> None:
+    """Prints one JSON array as its items arrive, an item to a line."""
+    before = "["
+    for item in items:
+        print(before, json.dumps(item), sep="\n", end="")
+        before = ","
+    print("[]" if before == "[" else "\n]")
 
 
 def printable(text: str) -> str:

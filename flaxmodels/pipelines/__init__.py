@@ -1,0 +1,38 @@
+"""From texts to results: `pipeline(task, model)(texts)`."""
+
+from typing import Any
+
+from flaxmodels.configs.errors import UserError, check_choice
+from flaxmodels.loading import LoadedModel
+from flaxmodels.loading.loader import Source
+from flaxmodels.pipelines.base import Pipeline
+from flaxmodels.pipelines.embedding import EmbeddingPipeline
+from flaxmodels.pipelines.feature_extraction import FeatureExtractionPipeline
+from flaxmodels.pipelines.fill_mask import FillMaskPipeline
+
+__all__ = ["EmbeddingPipeline", "FeatureExtractionPipeline", "FillMaskPipeline", "pipeline"]
+
+TASKS: dict[str, type[Pipeline]] = {
+    "fill-mask": FillMaskPipeline,
+    "feature-extraction": FeatureExtractionPipeline,
+    "embedding": EmbeddingPipeline,
+}
+
+
+def pipeline(
+    task: str, model: Source | LoadedModel, *, batch_tokens: int | None = None, **options: Any
+) -> Any:
+    """The pipeline for a task.
+
+    Args:
+        task: "fill-mask", "feature-extraction" or "embedding".
+        model: a loaded model, or whatever `load` takes.
+        batch_tokens: tokens in a batch, over all devices; by default what suits the platform.
+        **options: for `load`, such as `dtype` and `mesh`.
+    """
+    check_choice("task", task, TASKS)
+    if not isinstance(model, LoadedModel):
+        model = TASKS[task].load(model, **options)
+    elif options:
+        raise UserError(f"The model is loaded already, so pass {', '.join(options)} to load.")
+    return TASKS[task](model, batch_tokens)

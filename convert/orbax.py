@@ -1,0 +1,65 @@
+"""Our own tree in Orbax's standard format, which any Orbax program can restore."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+from etils import epath
+
+from flaxmodels.configs.errors import UserError
+from flaxmodels.convert.folders import Folder
+from flaxmodels.convert.stored import (
+    Shapes,
+    Shardings,
+    Survey,
+    check_fits,
+    flatten,
+    survey_tree,
+    unflatten,
+)
+
+
+class OrbaxWeights:
+    def __init__(self, folder: Folder) -> None:
+        self._label, self._path = folder.label, epath.Path(folder.whole())
+        self._handler = ocp.PyTreeCheckpointHandler()
+        with self._explaining_damage():
+            self._tree = ocp.Checkpointer(self._handler).metadata(self._path).item_metadata.tree
+
+    def survey(self, head: str, shapes: Shapes) -> Survey:
+        return survey_tree(flatten(self._tree, head), shapes)
+
+    def read(
+        self, head: str, shapes: Shapes, wanted: Shardings, dtype: str | None
+    ) -> dict[str, jax.Array]:
+        here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        params = {}
+        # One at a time, since Orbax holds a host copy of everything that it is restoring.
+        for path in sorted(wanted, key=lambda path: -math.prod(shapes[path])):
+            options = unflatten({path: ocp.ArrayRestoreArgs(sharding=wanted[path] or here)}, head)
+            request = ocp.args.PyTreeRestore(options, restore_args=options, partial_restore=True)
+            with self._explaining_damage():
+                (array,) = jax.tree.leaves(self._handler.restore(self._path, args=request))
+            check_fits(path, array, dtype)
+            params[path] = array.astype(dtype or array.dtype).block_until_ready()
+        return params
+
+    @contextlib.contextmanager
+    def _explaining_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Orbax wraps TensorStore's errors in this very type.
+            reason = str(error.__cause__ or error).partition(" [")[0]
+            raise UserError(f"Cannot read the weights in {self._label}: {reason}") from error
+
+
+def write_params(path: Path, params: Mapping[str, Any]) -> None:
+    """Writes from this process alone, which must hold every array whole."""
+    me = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+    with ocp.StandardCheckpointer(multiprocessing_options=alone) as checkpointer:
+        checkpointer.save(path, params)

@@ -1,0 +1,183 @@
+"""Applies a name table strictly, from PyTorch's tensors to our tree and back."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from flaxmodels.configs.errors import UserError
+from flaxmodels.convert.names import NameTable
+from flaxmodels.convert.stored import (
+    EMBEDDING,
+    NO_HEAD,
+    Shapes,
+    Shardings,
+    Survey,
+    check_fits,
+    faults_of,
+)
+from flaxmodels.convert.tensors import Tensor
+
+
+class _Rule(NamedTuple):
+    """Where one of our parameters lies in PyTorch's tensors."""
+
+    names: tuple[str, ...]  # one for each layer, if the parameter is stacked
+    block: tuple[int, ...]  # its share of each tensor, in PyTorch's shape
+    part: int  # which block of rows that is
+    parts: int
+    transposed: bool
+
+    @property
+    def tensor_shape(self) -> tuple[int, ...]:
+        return (self.block[0] * self.parts, *self.block[1:])
+
+
+def _rules(table: NameTable, head: str, shapes: Shapes) -> dict[str, _Rule]:
+    layers_apart = int(any(path.startswith("model/first_layer/") for path in shapes))
+
+    def rule(path: str, shape: tuple[int, ...]) -> _Rule:
+        *modules, kind = path.split("/")
+        match modules:
+            case ["model", "layers", *modules]:
+                places = [f"layers.{layers_apart + index}." for index in range(shape[0])]
+                entries, shape = table.layer, shape[1:]
+            case ["model", "first_layer", *modules]:
+                entries, places = table.layer, ["layers.0."]
+            case ["model", *modules]:
+                entries, places = table.trunk, [""]
+            case _:
+                entries, places = {**table.heads, **table.by_head.get(head, {})}, [""]
+        module = "/".join(modules)
+        fused = [ours for ours, theirs in entries.items() if theirs == entries[module]]
+        if kind == "kernel":
+            # Only the attention's output contracts two axes, heads and head_dim.
+            inputs = math.prod(shape[: 2 if module.endswith("o_proj") else 1])
+            shape = (math.prod(shape) // inputs, inputs)
+        elif kind == "bias":
+            shape = (math.prod(shape),)
+        name = f"{entries[module]}.{'bias' if kind == 'bias' else 'weight'}"
+        names = tuple(place + name for place in places)
+        return _Rule(names, shape, fused.index(module), len(fused), transposed=kind == "kernel")
+
+    return {path: rule(path, shape) for path, shape in shapes.items()}
+
+
+def _prefix(table: NameTable, head: str, path: str) -> str:
+    return table.prefixes[0] if head != NO_HEAD and path.startswith("model/") else ""
+
+
+class PyTorchWeights:
+    """Tensors under PyTorch's names, with or without the model's prefix."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], table: NameTable) -> None:
+        self._table = table
+        self._stored_names: dict[str, str] = {}
+        for name in tensors:
+            if (other := self._stored_names.setdefault(table.canonical(name), name)) != name:
+                raise UserError(f"The checkpoint holds one tensor twice: as {other} and {name}.")
+        self._tensors = {key: tensors[name] for key, name in self._stored_names.items()}
+        self._embedding = f"{table.trunk['embed_tokens']}.weight"
+        self._decoder = f"{table.heads['decoder']}.weight"
+
+    def survey(self, head: str, shapes: Shapes) -> Survey:
+        rules, tensors = _rules(self._table, head, shapes), self._retied(head, shapes)
+        known = {name for rule in rules.values() for name in rule.names}
+        unknown = [f"{self._stored_names[key]} is unknown" for key in tensors if key not in known]
+        faults = {
+            path: [
+                fault
+                for key in rule.names
+                for fault in faults_of(
+                    self._stored_names.get(key, _prefix(self._table, head, path) + key),
+                    rule.tensor_shape,
+                    tensors.get(key),
+                )
+            ]
+            for path, rule in rules.items()
+        }
+        return Survey(unknown, faults)
+
+    def read(
+        self, head: str, shapes: Shapes, wanted: Shardings, dtype: str | None
+    ) -> dict[str, jax.Array]:
+        rules, tensors = _rules(self._table, head, shapes), self._retied(head, shapes)
+        if _is_tied(head, shapes):
+            self._check_tie()
+        params = {}
+        # A parameter is on the host while it is copied, so the large ones go while there is room.
+        for path in sorted(wanted, key=lambda path: (path != EMBEDDING, -math.prod(shapes[path]))):
+            host = _gather(tensors, rules[path], dtype).reshape(shapes[path])
+            params[path] = _place(host, wanted[path]).block_until_ready()
+            del host
+        return params
+
+    def _retied(self, head: str, shapes: Shapes) -> dict[str, Tensor]:
+        """The tensors, where a tied matrix is the embedding under whichever name it was saved."""
+        tensors = dict(self._tensors)
+        if _is_tied(head, shapes) and self._decoder in tensors:
+            tensors.setdefault(self._embedding, tensors.pop(self._decoder))
+        return tensors
+
+    def _check_tie(self) -> None:
+        keys = self._embedding, self._decoder
+        if not all(key in self._tensors for key in keys):
+            return
+        first, second = (self._tensors[key] for key in keys)
+        if first.shape != second.shape or not np.array_equal(
+            first.read(0, first.shape[0]), second.read(0, second.shape[0]), equal_nan=True
+        ):
+            raise UserError(
+                "The config ties {} to {}, but they differ. To keep both, load with "
+                "tie_word_embeddings=False.".format(*map(self._stored_names.get, keys))
+            )
+
+
+def _is_tied(head: str, shapes: Shapes) -> bool:
+    return head == "masked-lm" and "decoder/embedding" not in shapes
+
+
+def _gather(tensors: Mapping[str, Tensor], rule: _Rule, dtype: str | None) -> np.ndarray:
+    """A parameter's blocks, stacked. Kernels come as a transposed view, which JAX copies fast."""
+    stored = jnp.result_type(*(tensors[name].dtype for name in rule.names))
+    start = rule.part * rule.block[0]
+
+    def block(name: str) -> np.ndarray:
+        rows = tensors[name].read(start, start + rule.block[0])
+        check_fits(name, rows, dtype)
+        return rows
+
+    if len(rule.names) == 1:
+        stack = block(rule.names[0]).astype(dtype or stored, copy=False)
+    else:
+        stack = np.empty((len(rule.names), *rule.block), dtype or stored)
+        for index, name in enumerate(rule.names):
+            stack[index] = block(name)
+    return stack.swapaxes(-1, -2) if rule.transposed else stack
+
+
+def _place(host: np.ndarray, sharding: jax.sharding.Sharding | None) -> jax.Array:
+    if sharding is None:
+        return jax.device_put(host)
+    return jax.make_array_from_callback(host.shape, sharding, host.__getitem__)
+
+
+def export_tensors(
+    params: Mapping[str, Any], table: NameTable, head: str
+) -> Iterator[tuple[str, np.ndarray]]:
+    """A flat tree's tensors as transformers saves them, one at a time."""
+    rules = _rules(table, head, {path: leaf.shape for path, leaf in params.items()})
+    fused: dict[tuple[str, ...], list[str]] = {}
+    for path in sorted(rules, key=lambda path: rules[path].part):
+        fused.setdefault(rules[path].names, []).append(path)
+    for names, paths in fused.items():
+        rule, prefix = rules[paths[0]], _prefix(table, head, paths[0])
+        ours = rule.block[::-1] if rule.transposed else rule.block
+        stacks = [np.asarray(params[path]).reshape(len(names), *ours) for path in paths]
+        for index, name in enumerate(names):
+            blocks = [stack[index].T if rule.transposed else stack[index] for stack in stacks]
+            tensor = blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+            yield prefix + name, np.ascontiguousarray(tensor)

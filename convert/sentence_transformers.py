@@ -1,0 +1,117 @@
+"""The files in which sentence-transformers says how token states become one vector."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from pathlib import PurePosixPath
+from typing import Any
+
+from flaxmodels.configs.errors import UserError, check_choice
+from flaxmodels.convert.folders import CONFIG, Folder
+from flaxmodels.convert.tensors import PICKLE, SAFETENSORS
+
+MODULES = "modules.json"
+_MODEL_CONFIG = "config_sentence_transformers.json"
+_ENCODER_CONFIG = "sentence_bert_config.json"
+
+# Each pooling mode, with the flag that older releases set for it, in the order they are joined.
+POOLING_FLAGS = {
+    "cls": "pooling_mode_cls_token",
+    "max": "pooling_mode_max_tokens",
+    "mean": "pooling_mode_mean_tokens",
+    "mean_sqrt_len_tokens": "pooling_mode_mean_sqrt_len_tokens",
+    "weightedmean": "pooling_mode_weightedmean_tokens",
+    "lasttoken": "pooling_mode_lasttoken",
+}
+# Settings that change the tokens or the vector in ways that we do not follow.
+_UNSUPPORTED = ("processing_kwargs", "query_length", "document_length", "query_expansion")
+
+
+@dataclasses.dataclass(frozen=True)
+class EmbeddingConfig:
+    """The defaults are what sentence-transformers does with an encoder that lacks these files."""
+
+    pooling: tuple[str, ...] = ("mean",)
+    include_prompt: bool = True
+    normalize: bool = False
+    prompts: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
+    default_prompt_name: str | None = None
+    max_seq_length: int | None = None
+    do_lower_case: bool = False
+    truncate_dim: int | None = None
+
+    def __post_init__(self) -> None:
+        for mode in self.pooling:
+            check_choice("pooling", mode, POOLING_FLAGS)
+
+
+def read_files(folder: Folder) -> dict[str, bytes]:
+    """All of the folder's sentence-transformers files, by name; none for a plain model."""
+    if not folder.has(MODULES):
+        return {}
+    modules = folder.read_json(MODULES, kind=list)
+    if not all(_is_module(module) for module in modules):
+        raise UserError(f"Each entry of {MODULES} in {folder.label} needs a path and a type.")
+    names = [MODULES, _MODEL_CONFIG, _ENCODER_CONFIG]
+    for module in modules:
+        if path := _inner_path(module):
+            has_weights = _kind(module) not in ("Pooling", "Normalize")
+            files = (CONFIG, SAFETENSORS, PICKLE) if has_weights else (CONFIG,)
+            names += [str(path / file) for file in files]
+    return {name: folder.path(name).read_bytes() for name in names if folder.has(name)}
+
+
+def embedding_config(files: Mapping[str, bytes]) -> EmbeddingConfig:
+    """What the files of `read_files` ask for."""
+    if MODULES not in files:
+        return EmbeddingConfig()
+    modules = json.loads(files[MODULES])
+    kinds = [_kind(module) for module in modules]
+    if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
+        raise UserError(
+            f"{MODULES} lists {', '.join(kinds)}. Only Transformer, Pooling and then an optional "
+            "Normalize are supported."
+        )
+    pooling_file = str(PurePosixPath(modules[1]["path"], CONFIG))
+    if pooling_file not in files:
+        raise UserError(f"{MODULES} asks for {pooling_file}, which the checkpoint lacks.")
+    pooling, model, encoder = (
+        _settings(files, name) for name in (pooling_file, _MODEL_CONFIG, _ENCODER_CONFIG)
+    )
+    for key in _UNSUPPORTED:
+        if encoder.get(key):
+            raise UserError(f"{_ENCODER_CONFIG} sets {key}, which is not supported.")
+    flagged = [mode for mode, flag in POOLING_FLAGS.items() if pooling.get(flag)]
+    modes = pooling.get("pooling_mode") or flagged or "mean"
+    return EmbeddingConfig(
+        pooling=(modes,) if isinstance(modes, str) else tuple(modes),
+        include_prompt=pooling.get("include_prompt", True),
+        normalize="Normalize" in kinds,
+        prompts=model.get("prompts") or {},
+        default_prompt_name=model.get("default_prompt_name"),
+        max_seq_length=encoder.get("max_seq_length"),
+        do_lower_case=encoder.get("do_lower_case", False),
+        truncate_dim=model.get("truncate_dim"),
+    )
+
+
+def _is_module(entry: Any) -> bool:
+    return isinstance(entry, dict) and all(isinstance(entry.get(k), str) for k in ("path", "type"))
+
+
+def _kind(module: dict[str, str]) -> str:
+    """A library module's class name; any other code keeps its whole name, and is never run."""
+    name = module["type"]
+    return name.rpartition(".")[2] if name.startswith("sentence_transformers.") else name
+
+
+def _inner_path(module: dict[str, str]) -> PurePosixPath | None:
+    path = PurePosixPath(module["path"])
+    return None if path == PurePosixPath() else path
+
+
+def _settings(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(files.get(name, b"{}")))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{name} is not a JSON object: {error}") from error

@@ -1,0 +1,71 @@
+"""What the formats of stored weights have in common.
+
+Here a tree is flat, keyed by paths such as `model/norm/scale`, and the transformer is under
+`model/` even without a head, so that a path means the same whatever the head.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+from flax import traverse_util
+
+from flaxmodels.configs.errors import UserError
+
+NO_HEAD = "none"
+DTYPES = ("float32", "bfloat16", "float16")
+EMBEDDING = "model/embed_tokens/embedding"
+
+Shapes = Mapping[str, tuple[int, ...]]
+Shardings = Mapping[str, jax.sharding.Sharding | None]
+
+
+class Survey(NamedTuple):
+    """How stored weights differ from a tree. Each sentence names a tensor."""
+
+    unknown: list[str]
+    faults: dict[str, list[str]]  # by the path of the parameter that they spoil
+
+
+class StoredWeights(Protocol):
+    def survey(self, head: str, shapes: Shapes) -> Survey:
+        """Compares the weights with the whole tree of the model that was saved."""
+
+    def read(
+        self, head: str, shapes: Shapes, wanted: Shardings, dtype: str | None
+    ) -> dict[str, jax.Array]:
+        """Some faultless parameters of that tree, on their devices, in `dtype` or as stored."""
+
+
+def flatten(tree: Mapping[str, Any], head: str) -> dict[str, Any]:
+    return traverse_util.flatten_dict({"model": tree} if head == NO_HEAD else tree, sep="/")
+
+
+def unflatten(flat: Mapping[str, Any], head: str) -> dict[str, Any]:
+    tree = traverse_util.unflatten_dict(dict(flat), sep="/")
+    return tree["model"] if head == NO_HEAD else tree
+
+
+def survey_tree(found: Mapping[str, Any], shapes: Shapes) -> Survey:
+    """Compares a flat tree of our own with the shapes that it should have."""
+    unknown = [f"{path} is unknown" for path in found if path not in shapes]
+    faults = {path: faults_of(path, shape, found.get(path)) for path, shape in shapes.items()}
+    return Survey(unknown, faults)
+
+
+def faults_of(name: str, expected: tuple[int, ...], found: Any) -> list[str]:
+    """What is wrong with a tensor that has a `shape` and a `dtype`, or is None."""
+    if found is None:
+        return [f"{name} is missing"]
+    if tuple(found.shape) != expected:
+        return [f"{name} has the shape {list(found.shape)}, expected {list(expected)}"]
+    if str(found.dtype) not in DTYPES:
+        return [f"{name} is {found.dtype}, expected one of {', '.join(DTYPES)}"]
+    return []
+
+
+def check_fits(name: str, array: Any, dtype: str | None) -> None:
+    """Refuses a cast to float16 that would turn a weight into infinity."""
+    if dtype == "float16" and float(abs(array).max()) > float(np.finfo(np.float16).max):
+        raise UserError(f"{name} holds values too large for float16. Use bfloat16.")

@@ -1,0 +1,42 @@
+"""`flaxmodels convert`."""
+
+from typing import Annotated
+
+import typer
+
+import flaxmodels as fm
+from flaxmodels.cli import options
+from flaxmodels.cli.output import JsonFlag, print_json, printable
+
+
+def convert(
+    source: options.Model,
+    destination: Annotated[str, typer.Argument(help="A new folder, on disk or in a bucket.")],
+    format: Annotated[
+        str | None,
+        typer.Option("--to", help="orbax or transformers; by default the one that MODEL is not."),
+    ] = None,
+    dtype: options.Dtype = None,
+    head: Annotated[
+        str | None, typer.Option(help="Another head, such as none or sequence-classification.")
+    ] = None,
+    num_labels: Annotated[int | None, typer.Option(help="The classes of a new head.")] = None,
+    revision: options.Revision = None,
+    overwrite: options.Overwrite = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Convert a checkpoint between PyTorch's format and Orbax's."""
+    written = fm.convert_checkpoint(
+        source,
+        destination,
+        format=format,
+        overwrite=overwrite,
+        dtype=dtype,
+        head=head,
+        revision=revision,
+        **({} if num_labels is None else {"num_labels": num_labels}),
+    )
+    if as_json:
+        print_json({"folder": destination, "format": written})
+    else:
+        print(printable(f"Wrote {destination} in the {written} format."))

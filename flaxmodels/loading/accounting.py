@@ -1,0 +1,78 @@
+"""Settles, for every parameter, whether it is read, new, or at fault."""
+
+import functools
+import types
+from collections.abc import Collection
+
+import jax
+
+from flaxmodels import models
+from flaxmodels.configs import ModelConfig
+from flaxmodels.configs.errors import UserError
+from flaxmodels.convert.stored import NO_HEAD, Shapes, Shardings, StoredWeights, Survey, flatten
+
+_FAULTS_SHOWN = 10
+
+
+@functools.lru_cache(maxsize=16)
+def flat_shapes(config: ModelConfig, head: str) -> Shapes:
+    tree = models.param_shapes(models.model_class(config, head)(config))
+    return types.MappingProxyType({path: leaf.shape for path, leaf in flatten(tree, head).items()})
+
+
+def stored_head(weights: StoredWeights, config: ModelConfig, asked: str | None) -> str:
+    """The head that a checkpoint was saved with: as its config says, or else as its names do."""
+    for architecture in config.architectures[:1]:
+        if head := models.head_of(architecture):
+            return head
+        raise UserError(f"The checkpoint is a {architecture}, whose head is not supported.")
+    fitting = []
+    for head in models.HEADS:
+        if not weights.survey(head, flat_shapes(config, head)).unknown:
+            if head in (NO_HEAD, asked):
+                return head
+            fitting.append(head)
+    if len(fitting) > 1 and asked is None:
+        raise UserError(f"The config has no architectures. Pass head: {' or '.join(fitting)}.")
+    return fitting[0] if fitting else asked or NO_HEAD
+
+
+def account(
+    label: str, survey: Survey, wanted: Collection[str], other_head: bool, relabelled: bool
+) -> list[str]:
+    """The wanted parameters that must be new. Raises if any tensor is unknown or at fault."""
+
+    def is_new(path: str) -> bool:
+        if path not in survey.faults:
+            return True
+        # A classifier of the right shape still means nothing for another task.
+        misfit = relabelled and bool(survey.faults[path])
+        return path.startswith("classifier/") and (other_head or misfit)
+
+    faults = [fault for path in wanted if not is_new(path) for fault in survey.faults[path]]
+    refuse_faults(f"{label} does not match its config", [*survey.unknown, *faults])
+    return sorted(filter(is_new, wanted))
+
+
+def refuse_faults(heading: str, faults: list[str]) -> None:
+    lines = list(dict.fromkeys(faults))
+    if len(lines) > _FAULTS_SHOWN:
+        lines[_FAULTS_SHOWN:] = [f"and {len(lines) - _FAULTS_SHOWN} more"]
+    if lines:
+        raise UserError("\n  ".join([f"{heading}:", *lines]))
+
+
+def new_params(model: models.Model, wanted: Shardings, seed: int) -> dict[str, jax.Array]:
+    """Draws some parameters of a model with a head; the compiler drops the rest."""
+
+    def draw(key: jax.Array) -> dict[str, jax.Array]:
+        drawn = flatten(models.init_params(model, key), head_name(model))
+        return {path: drawn[path].astype(model.dtype) for path in wanted}
+
+    return jax.jit(draw, out_shardings=dict(wanted))(jax.random.key(seed))
+
+
+def head_name(model: models.Model) -> str:
+    """The head of one of our classes, or of a user's subclass of one."""
+    ours = (cls for cls in type(model).__mro__ if cls.__name__ in models.__all__)
+    return models.head_of(next(ours).__name__) or NO_HEAD

@@ -1,0 +1,124 @@
+"""Checks a call's values on the host, where they can still raise, and pads them to a bucket."""
+
+from typing import Any
+
+import numpy as np
+
+from flaxmodels.configs import ModelConfig
+from flaxmodels.configs.errors import UserError
+from flaxmodels.layers.segments import segment_positions
+from flaxmodels.models.losses import IGNORED
+
+_PER_TOKEN = ("attention_mask", "position_ids", "segment_ids")
+_TARGETS = {
+    "masked-lm": ("labels",),
+    "token-classification": ("labels",),
+    "sequence-classification": ("labels",),
+    "question-answering": ("start_positions", "end_positions"),
+}
+
+
+def max_length(config: ModelConfig) -> int:
+    """The most tokens in a text. Dynamic RoPE scaling is made to go past the trained length."""
+    ropes = [config.rope_parameters[layer_type] for layer_type in set(config.layer_types)]
+    stretch = max(rope["factor"] if rope["rope_type"] == "dynamic" else 1 for rope in ropes)
+    return int(config.max_position_embeddings * stretch)
+
+
+def checked(inputs: dict[str, Any], config: ModelConfig, head: str) -> dict[str, np.ndarray]:
+    """The inputs as NumPy arrays, if their shapes and values suit the model."""
+    known = ("input_ids", "inputs_embeds", *_PER_TOKEN, *_TARGETS.get(head, ()))
+    for name in inputs.keys() - set(known):
+        raise UserError(f"A model with the head {head!r} takes {', '.join(known)}, not {name}.")
+    if ("input_ids" in inputs) == ("inputs_embeds" in inputs):
+        raise UserError("Give either input_ids or inputs_embeds.")
+    arrays = {name: _array(name, values) for name, values in inputs.items()}
+
+    name, axes = ("input_ids", 2) if "input_ids" in arrays else ("inputs_embeds", 3)
+    shape = arrays[name].shape
+    if len(shape) != axes or 0 in shape or shape[2:] not in ((), (config.hidden_size,)):
+        expected = "[batch, time]" if axes == 2 else f"[batch, time, {config.hidden_size}]"
+        raise UserError(f"{name} must have the non-empty shape {expected}, not {list(shape)}.")
+    shape = shape[:2]
+    for name in arrays.keys() & {*_PER_TOKEN, *_token_labels(head)}:
+        found = arrays[name].shape
+        if found != shape and (name, found) != ("position_ids", (1, shape[1])):
+            raise UserError(f"{name} must have the shape {list(shape)}, not {list(found)}.")
+
+    if "attention_mask" in arrays:
+        if not np.isin(arrays["attention_mask"], (0, 1)).all():
+            raise UserError("attention_mask must hold 0 and 1 only. To pack texts: segment_ids.")
+        arrays["attention_mask"] = arrays["attention_mask"].astype(np.int32)
+    limit = max_length(config)
+    ranges = {"input_ids": config.vocab_size, "position_ids": limit, "segment_ids": 2**31}
+    for name in arrays.keys() & ranges.keys():
+        _check_range(name, arrays[name], ranges[name])
+    if "labels" in arrays and _labels_are_classes(arrays["labels"], config, head):
+        classes = config.vocab_size if head == "masked-lm" else config.num_labels
+        _check_range("labels", np.where(arrays["labels"] == IGNORED, 0, arrays["labels"]), classes)
+    if "position_ids" not in arrays and shape[1] > limit:
+        _check_length(arrays, shape, limit)
+    return arrays
+
+
+def padded(arrays: dict[str, np.ndarray], head: str, length: int) -> dict[str, np.ndarray]:
+    """The same inputs, with masked padding on the right up to `length`."""
+    shape = tokens_shape(arrays)
+    if shape[1] == length:
+        return arrays
+    arrays = dict(arrays)
+    if "segment_ids" not in arrays:
+        arrays.setdefault("attention_mask", np.ones(shape, np.int32))
+    for name in arrays.keys() & {"input_ids", "inputs_embeds", *_PER_TOKEN, *_token_labels(head)}:
+        wide = np.zeros((len(arrays[name]), length, *arrays[name].shape[2:]), arrays[name].dtype)
+        wide[:, : shape[1]] = arrays[name]
+        arrays[name] = wide
+    return arrays
+
+
+def tokens_shape(arrays: dict[str, np.ndarray]) -> tuple[int, ...]:
+    """(batch, time)."""
+    return arrays["input_ids" if "input_ids" in arrays else "inputs_embeds"].shape[:2]
+
+
+def _array(name: str, values: Any) -> np.ndarray:
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise UserError(f"The rows of {name} differ in length: pad them.") from error
+    if array.dtype.kind in "OSU":
+        raise UserError(f"{name} must hold numbers. For text, use m(**m.tokenizer(texts, ...)).")
+    return array
+
+
+def _token_labels(head: str) -> tuple[str, ...]:
+    return ("labels",) if head in ("masked-lm", "token-classification") else ()
+
+
+def _labels_are_classes(labels: np.ndarray, config: ModelConfig, head: str) -> bool:
+    if _token_labels(head) or config.problem_type == "single_label_classification":
+        return True
+    return config.problem_type is None and config.num_labels > 1 and labels.dtype.kind in "iu"
+
+
+def _check_range(name: str, values: np.ndarray, limit: int) -> None:
+    if values.dtype.kind not in "iu":
+        raise UserError(f"{name} must hold integers, not {values.dtype}.")
+    if (wrong := np.argwhere((values < 0) | (values >= limit))).size:
+        place = wrong[0].tolist()
+        raise UserError(f"{name}{place} is {values[tuple(place)]}, outside 0 to {limit - 1}.")
+
+
+def _check_length(arrays: dict[str, np.ndarray], shape: tuple[int, ...], limit: int) -> None:
+    """A row may be longer than the limit, if padding or packing keeps each text within it."""
+    real = arrays.get("attention_mask", np.ones(shape, bool)) != 0
+    if "segment_ids" in arrays:
+        positions = np.asarray(segment_positions(arrays["segment_ids"]))
+        real = real & (arrays["segment_ids"] != 0)
+    else:
+        positions = np.arange(shape[1])
+    if (longest := int((positions * real).max()) + 1) > limit:
+        raise UserError(
+            f"A text has {longest} tokens, and the model takes {limit}. Truncate it, or load the "
+            "model with a larger max_position_embeddings."
+        )

@@ -1,0 +1,191 @@
+"""A model with its weights and tokenizer: it runs, and it saves."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+
+from flaxmodels import models
+from flaxmodels.buckets import bucket_length
+from flaxmodels.configs import ModelConfig
+from flaxmodels.configs.errors import UserError, check_choice
+from flaxmodels.convert import folders, staging, stored
+from flaxmodels.convert.names import TABLES
+from flaxmodels.convert.pytorch import export_tensors
+from flaxmodels.convert.tensors import write_safetensors
+from flaxmodels.layers.segments import count_segments
+from flaxmodels.loading import accounting, inputs
+from flaxmodels.tokenizer import Tokenizer
+
+FORMATS = ("transformers", "orbax")
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class LoadedModel:
+    """What `load` returns. Build one yourself to run or save parameters of your own.
+
+    Attributes:
+        model: a plain linen module.
+        params: a plain nested dict of arrays.
+        tokenizer: None if the checkpoint has no tokenizer.json.
+        mesh: the mesh that calls run under, if any.
+        files: further files to save, by name: those of sentence-transformers.
+    """
+
+    model: models.Model
+    params: Mapping[str, Any]
+    tokenizer: Tokenizer | None = None
+    mesh: Mesh | None = None
+    files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.model.config
+
+    @property
+    def head(self) -> str:
+        """One of `models.HEADS`."""
+        return accounting.head_name(self.model)
+
+    @property
+    def num_parameters(self) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(self.params))
+
+    def __repr__(self) -> str:
+        name, dtype = type(self.model).__name__, np.dtype(self.model.dtype)
+        return f"<{name}: {self.num_parameters:,} parameters, {dtype}>"
+
+    def under_mesh(self) -> contextlib.AbstractContextManager[Any]:
+        """The context in which `model.apply` must run for attention kernels to see the mesh."""
+        return contextlib.nullcontext() if self.mesh is None else jax.set_mesh(self.mesh)
+
+    def __call__(
+        self,
+        input_ids: Any = None,
+        attention_mask: Any = None,
+        *,
+        output_hidden_states: bool = False,
+        output_attentions: bool = False,
+        num_segments: int | None = None,
+        **others: Any,
+    ) -> Any:
+        """Checks the inputs and runs the compiled model without dropout.
+
+        The arguments are the module's, as arrays or lists. Rows are padded to one of a few
+        lengths and the outputs cut back, so that most new lengths need no compilation.
+        """
+        given = {"input_ids": input_ids, "attention_mask": attention_mask, **others}
+        given = {name: values for name, values in given.items() if values is not None}
+        static = {
+            "output_hidden_states": output_hidden_states,
+            "output_attentions": output_attentions,
+            **({} if num_segments is None else {"num_segments": num_segments}),
+        }
+        if any(isinstance(values, jax.core.Tracer) for values in given.values()):
+            return self.model.apply({"params": self.params}, **given, **static)
+
+        head = self.head
+        arrays = inputs.checked(given, self.config, head)
+        if head == "sequence-classification" and "segment_ids" in arrays:
+            needed = count_segments(arrays["segment_ids"])
+            if static.setdefault("num_segments", needed) < needed:
+                raise UserError(f"num_segments is {num_segments}, but a row holds {needed} texts.")
+        length = inputs.tokens_shape(arrays)[1]
+        bucket = bucket_length(length)
+        with self.under_mesh():
+            arrays = inputs.padded(arrays, head, bucket)
+            output = _apply(self.model, tuple(static.items()), self.params, arrays)
+            return output if bucket == length else _cut_back(output, head, length)
+
+    def save(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        format: str = "transformers",
+        overwrite: bool = False,
+    ) -> None:
+        """Writes a new folder, which appears whole or not at all. All hosts must call this.
+
+        Args:
+            folder: on disk or in a bucket.
+            format: "transformers", which transformers loads unchanged, or "orbax".
+            overwrite: whether to replace an earlier save. No other file is ever replaced.
+        """
+        check_choice("format", format, FORMATS)
+        params = stored.flatten(self.params, self.head)
+        survey = stored.survey_tree(params, accounting.flat_shapes(self.config, self.head))
+        faults = [fault for faults in survey.faults.values() for fault in faults]
+        accounting.refuse_faults("The parameters do not match the model", survey.unknown + faults)
+        if jax.process_count() == 1:
+            return self._write(folder, params, format, overwrite)
+
+        writes, written = jax.process_index() == 0, False
+        gathered = ((path, to_host(params[path])) for path in sorted(params))
+        params = {path: leaf for path, leaf in gathered if writes}
+        try:
+            if writes:
+                self._write(folder, params, format, overwrite)
+                written = True
+        finally:
+            written = bool(multihost_utils.broadcast_one_to_all(np.int32(written)))
+        if not written:
+            raise OSError(f"Process 0 could not save {folder}; its own error says why.")
+        return None
+
+    def _write(
+        self, folder: str | os.PathLike[str], params: dict[str, Any], format: str, overwrite: bool
+    ) -> None:
+        config = self.config.replace(
+            architectures=[models.model_class(self.config, self.head).__name__],
+            dtype=params[stored.EMBEDDING].dtype.name,
+        )
+        files = {
+            **self.files,
+            **(self.tokenizer.files() if self.tokenizer is not None else {}),
+            folders.CONFIG: folders.json_bytes(config.to_dict()),
+        }
+        with staging.staged_folder(folder, files, overwrite) as staged:
+            if format == "orbax":
+                from flaxmodels.convert.orbax import write_params
+
+                write_params(staged / folders.ORBAX_PARAMS, stored.unflatten(params, self.head))
+            else:
+                table = TABLES[config.model_type]
+                write_safetensors(staged, export_tensors(params, table, self.head))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _apply(
+    model: models.Model, static: tuple[tuple[str, Any], ...], params: Any, arrays: Any
+) -> Any:
+    return model.apply({"params": params}, **arrays, **dict(static))
+
+
+def _cut_back(output: Any, head: str, length: int) -> Any:
+    """The output without the padding that follows the first `length` tokens."""
+    whole = ("loss", "logits") if head == "sequence-classification" else ("loss",)
+
+    def cut(path: tuple[Any, ...], x: jax.Array) -> jax.Array:
+        if path[0].name in whole:
+            return x
+        index = np.s_[..., :length, :length] if path[0].name == "attentions" else np.s_[:, :length]
+        # Even a slice is compiled for each length, unless NumPy can take it in place.
+        devices = () if isinstance(x, jax.core.Tracer) else x.devices()
+        on_host = [device.platform for device in devices] == ["cpu"]
+        return jax.device_put(np.asarray(x)[index], x.sharding) if on_host else x[index]
+
+    return jax.tree_util.tree_map_with_path(cut, output)
+
+
+def to_host(array: Any) -> np.ndarray:
+    """The whole array. If it is spread over hosts, they must all ask for it."""
+    if not getattr(array, "is_fully_addressable", True):
+        array = multihost_utils.process_allgather(array, tiled=True)
+    return np.asarray(array)

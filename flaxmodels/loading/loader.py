@@ -1,0 +1,173 @@
+"""`load`: finds a checkpoint's parts, accounts for every tensor, and builds the model."""
+
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import traverse_util
+from jax.sharding import AxisType, Mesh
+from jax.typing import DTypeLike
+
+from flaxmodels import models, sharding
+from flaxmodels.configs import ModelConfig, config_from_dict
+from flaxmodels.configs.errors import UserError, check_choice
+from flaxmodels.convert import sentence_transformers, staging, tensors
+from flaxmodels.convert.folders import CONFIG, Folder, open_folder
+from flaxmodels.convert.names import TABLES
+from flaxmodels.convert.pytorch import PyTorchWeights
+from flaxmodels.convert.stored import DTYPES, EMBEDDING, StoredWeights, unflatten
+from flaxmodels.loading.accounting import account, flat_shapes, new_params, stored_head
+from flaxmodels.loading.loaded_model import FORMATS, LoadedModel
+from flaxmodels.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
+HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only")
+
+
+def load(
+    source: Source,
+    *,
+    head: str | None = None,
+    dtype: DTypeLike | None = None,
+    mesh: Mesh | None = None,
+    attention: str = "auto",
+    config: Any = None,
+    seed: int = 0,
+    **options: Any,
+) -> LoadedModel:
+    """Loads a checkpoint onto the devices, one parameter at a time.
+
+    Args:
+        source: a hub id; a transformers, Orbax or run folder, on disk or in a bucket; or a PyTorch
+            state dict, with `config`.
+        head: one of `models.HEADS`; by default the checkpoint's own. What a new head does not
+            share with that is drawn at random, and a warning lists it.
+        dtype: of the weights and the matmuls; by default as the weights are stored.
+        mesh: shards the weights and each batch over its "replica", "fsdp" and "tensor" axes.
+        attention: the attention back end.
+        config: in place of the checkpoint's: one of ours, one of transformers', or a dict.
+        seed: for the weights of a new head.
+        **options: huggingface_hub's `revision`, `token`, `cache_dir` and `local_files_only`. Any
+            other keyword overrides a key of the config, as `num_labels=3` does.
+    """
+    check_choice("head", head, (None, *models.HEADS))
+    dtype, mesh = _dtype_name(dtype), _full_mesh(mesh)
+    hub_options = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
+    if isinstance(source, Mapping):
+        if config is None:
+            raise UserError("A state dict does not describe its model: pass config too.")
+        label, tokenizer, files = "The state dict", None, {}
+        own_config = _as_config(config)
+        config = own_config.replace(**options)
+        weights: StoredWeights = PyTorchWeights(
+            tensors.from_state_dict(source), TABLES[config.model_type]
+        )
+    elif isinstance(source, str | os.PathLike):
+        folder = open_folder(source, **hub_options)
+        staging.saved_files(folder)  # Refuses the format of a later release.
+        label, files = folder.label, sentence_transformers.read_files(folder)
+        own_config = _as_config(folder.read_json(CONFIG) if config is None else config)
+        config = own_config.replace(**options)
+        tokenizer = Tokenizer.from_folder(folder) if folder.has("tokenizer.json") else None
+        weights = _stored_weights(folder, config)
+    else:
+        raise UserError(f"Cannot load a {type(source).__name__}: give a name or a state dict.")
+
+    own_head = stored_head(weights, config, head)
+    head = head or own_head
+    shapes = flat_shapes(config, head)
+    own_shapes = shapes if head == own_head else flat_shapes(config, own_head)
+    relabelled = config.num_labels != own_config.num_labels
+    new = account(label, weights.survey(own_head, own_shapes), shapes, head != own_head, relabelled)
+
+    shardings = _shardings(shapes, mesh)
+    kept = {path: shardings[path] for path in shapes if path not in new}
+    params = weights.read(own_head, own_shapes, kept, dtype)
+    dtype = params[EMBEDDING].dtype.name
+    cls = models.model_class(config, head)
+    config = config.replace(architectures=[cls.__name__], dtype=dtype)
+    model = cls(config, jnp.dtype(dtype), attention)
+    if new:
+        params |= new_params(model, {path: shardings[path] for path in new}, seed)
+        logger.warning(
+            f"{label} has no weights for this {head} head, so these are random until you train "
+            f"them: {', '.join(new)}."
+        )
+    return LoadedModel(model, unflatten(params, head), tokenizer, mesh, files)
+
+
+def convert_checkpoint(
+    source: Source,
+    destination: str | os.PathLike[str],
+    *,
+    format: str | None = None,
+    overwrite: bool = False,
+    **options: Any,
+) -> str:
+    """Loads `source` with `load`'s options, saves it, and returns the format written.
+
+    By default that is "orbax" for PyTorch weights, and "transformers" for an Orbax folder.
+    """
+    check_choice("format", format, (None, *FORMATS))
+    staging.check_destination(destination, overwrite)
+    if format is None:
+        hub_options = {key: options[key] for key in HUB_OPTIONS if key in options}
+        is_orbax = (
+            not isinstance(source, Mapping) and open_folder(source, **hub_options).orbax_params
+        )
+        format = "transformers" if is_orbax else "orbax"
+    # Nothing is computed, so the weights need not fit an accelerator.
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        load(source, **options).save(destination, format=format, overwrite=overwrite)
+    return format
+
+
+def _as_config(config: Any) -> ModelConfig:
+    data = config.to_dict() if hasattr(config, "to_dict") else config
+    if not isinstance(data, Mapping):
+        raise UserError(f"config must be a config object or a dict, not {type(config).__name__}.")
+    return config_from_dict(data)
+
+
+def _dtype_name(dtype: Any) -> str | None:
+    if dtype is None or dtype == "auto":
+        return None
+    name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+    check_choice("dtype", name, DTYPES)
+    return name
+
+
+def _full_mesh(mesh: Mesh | None) -> Mesh | None:
+    """The mesh with all three axes, and all automatic, which `jax.make_mesh`'s are not."""
+    if mesh is None:
+        return None
+    if not isinstance(mesh, Mesh):
+        raise UserError(f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}.")
+    for name in mesh.axis_names:
+        check_choice("A mesh axis", name, sharding.MESH_AXES)
+    absent = tuple(name for name in sharding.MESH_AXES if name not in mesh.axis_names)
+    devices = mesh.devices.reshape(mesh.devices.shape + (1,) * len(absent))
+    return Mesh(devices, mesh.axis_names + absent, (AxisType.Auto,) * devices.ndim)
+
+
+def _shardings(shapes: Mapping[str, tuple[int, ...]], mesh: Mesh | None) -> dict[str, Any]:
+    if mesh is None:
+        return dict.fromkeys(shapes)
+    tree = traverse_util.unflatten_dict(
+        {path: jax.ShapeDtypeStruct(shape, jnp.float32) for path, shape in shapes.items()}, sep="/"
+    )
+    return traverse_util.flatten_dict(sharding.param_shardings(tree, mesh), sep="/")
+
+
+def _stored_weights(folder: Folder, config: ModelConfig) -> StoredWeights:
+    if folder.orbax_params:
+        from flaxmodels.convert.orbax import OrbaxWeights
+
+        return OrbaxWeights(folder.orbax_params)
+    return PyTorchWeights(tensors.from_folder(folder), TABLES[config.model_type])

@@ -1,0 +1,51 @@
+"""The final hidden state of every token."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from flaxmodels.loading.loaded_model import to_host
+from flaxmodels.pipelines.base import Job, Pipeline, compiled_encode
+from flaxmodels.pipelines.packing import Batch
+
+
+class FeatureExtractionPipeline(Pipeline):
+    def __call__(
+        self, texts: str | Iterable[str], *, return_tensors: bool = False, **options: Any
+    ) -> Any:
+        """As in transformers, nested lists [1, tokens, width] for a text, or a list of those.
+
+        With `return_tensors` they are arrays, which is far faster. For `options`, see `stream`.
+        """
+        states = self.stream([texts] if isinstance(texts, str) else texts, **options)
+        results = [state[None] if return_tensors else [state.tolist()] for state in states]
+        return results[0] if isinstance(texts, str) else results
+
+    def stream(
+        self,
+        texts: Iterable[str],
+        *,
+        truncation: bool = False,
+        max_length: int | None = None,
+        progress: bool | None = None,
+    ) -> Iterator[np.ndarray]:
+        """A float32 array [tokens, width] for each text, as it is ready.
+
+        Args:
+            texts: any iterable; it is read a window at a time.
+            truncation: whether to cut a text that is too long, with a warning, or to refuse it.
+            max_length: a limit below the model's own.
+            progress: whether to draw a bar; by default on a terminal, if the job takes a while.
+        """
+        return self._run(texts, Job(self._launch, self._limit(max_length), truncation), progress)
+
+    def _launch(self, batch: Batch) -> Callable[[], list[np.ndarray]]:
+        model = self.model
+        hidden = compiled_encode(model.model, model.params, batch.input_ids, batch.segment_ids)
+
+        def wait() -> list[np.ndarray]:
+            states = to_host(hidden)
+            return [states[at.row, at.start : at.stop].astype(np.float32) for at in batch.places]
+
+        return wait

@@ -1,0 +1,111 @@
+"""Packs texts into batches of a few fixed shapes, with next to no padding."""
+
+import bisect
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from flaxmodels.buckets import bucket_length, power_of_two
+
+# Rows are as short as the texts allow, since global attention costs a row's length per token.
+_SHORTEST_ROW = 512
+# Bounds on the texts in a row, and so on the outputs that there are for each.
+_TOKENS_PER_SLOT = 4
+_MOST_SLOTS = 256
+# A job of so few batches ends in a smaller shape; a longer one spares that compilation.
+_SMALL_JOB_BATCHES = 4
+
+
+class Place(NamedTuple):
+    """Where a text lies in a batch. Its segment id is `slot + 1`."""
+
+    text: int
+    row: int
+    slot: int
+    start: int
+    stop: int
+
+
+class Batch(NamedTuple):
+    input_ids: np.ndarray  # [rows, length]
+    segment_ids: np.ndarray  # [rows, length], 0 at padding
+    places: list[Place]
+
+
+def slots(length: int) -> int:
+    """The most texts in a row of this length."""
+    return min(length // _TOKENS_PER_SLOT, _MOST_SLOTS)
+
+
+def pack(
+    texts: Sequence[Sequence[int]], batch_tokens: int, row_multiple: int = 1, whole_job: bool = True
+) -> Iterator[Batch]:
+    """Batches of about `batch_tokens` tokens that hold every text once, the longest first.
+
+    Args:
+        texts: the ids of each text; none is empty.
+        batch_tokens: tokens in a batch, unless a row of the longest text is longer.
+        row_multiple: divides the number of rows, so that devices can share them.
+        whole_job: whether no other texts come before or after these.
+    """
+    waiting = _Waiting([len(text) for text in texts])
+    is_small = whole_job and sum(map(len, texts)) <= _SMALL_JOB_BATCHES * batch_tokens
+    share = max(batch_tokens // row_multiple, 1)
+    while waiting:
+        length = max(power_of_two(waiting.longest), min(_SHORTEST_ROW, bucket_length(share)))
+        if length > share:
+            length = bucket_length(max(waiting.longest, share))
+        rows = max(share // length, 1) * row_multiple
+        places = [place for row in range(rows) for place in _fill_row(waiting, row, length)]
+        if is_small and not waiting:
+            rows = min(rows, power_of_two(places[-1].row // row_multiple + 1) * row_multiple)
+            used = (max(place.stop, (place.slot + 1) * _TOKENS_PER_SLOT) for place in places)
+            length = bucket_length(max(used))
+        yield _batch(texts, places, rows, length)
+
+
+class _Waiting:
+    """The texts that are not yet packed, by length."""
+
+    def __init__(self, lengths: Sequence[int]) -> None:
+        self._texts: dict[int, list[int]] = {}
+        for text in reversed(range(len(lengths))):
+            self._texts.setdefault(lengths[text], []).append(text)
+        self._lengths = sorted(self._texts)
+
+    def __bool__(self) -> bool:
+        return bool(self._lengths)
+
+    @property
+    def longest(self) -> int:
+        return self._lengths[-1]
+
+    def take(self, room: int) -> tuple[int, int] | None:
+        """The (index, length) of the text to put into `room` tokens, if one fits."""
+        rank = bisect.bisect_right(self._lengths, room) - 1
+        if rank < 0:
+            return None
+        length = self._lengths[rank]
+        text = self._texts[length].pop()
+        if not self._texts[length]:
+            del self._lengths[rank]
+        return text, length
+
+
+def _fill_row(waiting: _Waiting, row: int, length: int) -> Iterator[Place]:
+    start = 0
+    for slot in range(slots(length)):
+        if (taken := waiting.take(length - start)) is None:
+            return
+        text, size = taken
+        yield Place(text, row, slot, start, start + size)
+        start += size
+
+
+def _batch(texts: Sequence[Sequence[int]], places: list[Place], rows: int, length: int) -> Batch:
+    input_ids, segment_ids = np.zeros((2, rows, length), np.int32)
+    for text, row, slot, start, stop in places:
+        input_ids[row, start:stop] = texts[text]
+        segment_ids[row, start:stop] = slot + 1
+    return Batch(input_ids, segment_ids, places)
