@@ -1,0 +1,215 @@
+"""The settings of a training run. docs/training.md explains each key."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from flaxmodels.configs.errors import UserError
+
+# A preset's value for a key that only the user can know.
+REQUIRED = "???"
+
+
+def _require(holds: bool, key: str, what: str, value: object) -> None:
+    if not holds:
+        raise UserError(f"{key} must be {what}, not {value}.")
+
+
+def _require_counts(section: Any, prefix: str, least: int, *names: str) -> None:
+    for name in names:
+        value = getattr(section, name)
+        _require(value is None or value >= least, prefix + name, f"at least {least}", value)
+
+
+@dataclass(frozen=True)
+class ObjectiveConfig:
+    """`row_shares[i]` rows are masked at `mask_ratios[i]`. The lowest ratio's head is exported."""
+
+    name: Literal["mlm"] = "mlm"
+    mask_ratios: tuple[float, ...] = (0.05, 0.5)
+    row_shares: tuple[int, ...] = (4, 1)
+
+    def __post_init__(self) -> None:
+        ratios, shares = list(self.mask_ratios), list(self.row_shares)
+        rising = ratios == sorted({round(ratio, 6) for ratio in ratios if 0 < ratio <= 1})
+        _require(bool(ratios) and rising, "objective.mask_ratios", "rising, within (0, 1]", ratios)
+        if len(ratios) > 1:
+            fit = len(shares) == len(ratios) and all(1 <= share <= 1000 for share in shares)
+            _require(fit, "objective.row_shares", "a count of 1 to 1000 for each ratio", shares)
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    """A source is a file, folder or glob; a list is one source; a mapping weighs several."""
+
+    train: str | list[str] | dict[str, float] = REQUIRED
+    eval: str | list[str] | None = None
+    holdout: float = 0.0
+    length: int = 2048
+    text_field: str = "text"
+
+    def __post_init__(self) -> None:
+        _require(bool(self.train), "data.train", "a file, folder or glob", repr(self.train))
+        _require_counts(self, "data.", 2, "length")
+        _require(0 <= self.holdout <= 0.5, "data.holdout", "from 0 to 0.5", self.holdout)
+        for source, weight in self.train.items() if isinstance(self.train, dict) else ():
+            _require(0 < weight < math.inf, f"The weight of {source}", "above 0", weight)
+
+    @property
+    def train_sources(self) -> list[tuple[list[str], float]]:
+        """Each source's patterns, with its weight."""
+        if isinstance(self.train, dict):
+            return [([pattern], weight) for pattern, weight in sorted(self.train.items())]
+        return [(_listed(self.train), 1.0)]
+
+    @property
+    def eval_patterns(self) -> list[str]:
+        return _listed(self.eval or [])
+
+
+def _listed(patterns: str | list[str]) -> list[str]:
+    return [patterns] if isinstance(patterns, str) else patterns
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    name: Literal["adamw", "muon"] = "adamw"
+    learning_rate: float = 3e-4
+    schedule: Literal["wsd", "cosine", "linear"] = "wsd"
+    warmup_steps: int = 0
+    decay_share: float = 0.1
+    beta1: float = 0.9
+    beta2: float = 0.95
+    epsilon: float = 1e-8
+    weight_decay: float = 0.1
+    clip_norm: float | None = 1.0
+
+    def __post_init__(self) -> None:
+        _require_counts(self, "optimizer.", 0, "warmup_steps", "weight_decay", "decay_share")
+        _require(self.decay_share <= 1, "optimizer.decay_share", "at most 1", self.decay_share)
+        for name in ("learning_rate", "epsilon", "clip_norm"):
+            value = getattr(self, name)
+            _require(value is None or 0 < value < 1e38, f"optimizer.{name}", "above 0", value)
+        for name, value in (("beta1", self.beta1), ("beta2", self.beta2)):
+            _require(0 <= value < 1, f"optimizer.{name}", "at least 0 and below 1", value)
+
+
+@dataclass(frozen=True)
+class MeshConfig:
+    """The size of each axis; -1 has it chosen."""
+
+    replica: int = -1
+    fsdp: int = -1
+    tensor: int = -1
+
+
+@dataclass(frozen=True)
+class ClusterConfig:
+    """How hosts find each other, where JAX cannot learn it from the scheduler."""
+
+    coordinator: str | None = None
+    processes: int | None = None
+    process_id: int | None = None
+
+    def __post_init__(self) -> None:
+        address = self.coordinator
+        has_port = address is None or address.rpartition(":")[2].isdigit()
+        _require(has_port, "cluster.coordinator", "HOST:PORT", address)
+        _require_counts(self, "cluster.", 1, "processes")
+        known = 0 <= (self.process_id or 0) < (self.processes or math.inf)
+        _require(known, "cluster.process_id", "from 0 to cluster.processes - 1", self.process_id)
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every: int = 1000
+    keep: int = 3
+    keep_every: int | None = None
+
+    def __post_init__(self) -> None:
+        _require_counts(self, "checkpoint.", 1, "every", "keep", "keep_every")
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    every: int = 1000
+    batches: int = 8
+
+    def __post_init__(self) -> None:
+        _require_counts(self, "eval.", 1, "every", "batches")
+
+
+@dataclass(frozen=True)
+class LogConfig:
+    every: int = 10
+    wandb: str | None = None
+    profile: tuple[int, int] | None = None
+    peak_flops: float | None = None
+
+    def __post_init__(self) -> None:
+        _require_counts(self, "log.", 1, "every", "peak_flops")
+        first, last = self.profile or (1, 1)
+        _require(1 <= first <= last, "log.profile", "[first step, last step]", [first, last])
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """`model` holds fields of a config.json: all of them, or changes to `init`'s or `branch`'s."""
+
+    out: str = REQUIRED
+    init: str | None = None
+    branch: str | None = None
+    model: dict[str, Any] = field(default_factory=dict)
+    tokenizer: str | None = None
+    steps: int | None = None
+    epochs: float | None = None
+    stop_at: int | None = None
+    batch_size: int = 32
+    accumulation: int = 1
+    seed: int = 0
+    dtype: Literal["float32", "bfloat16"] = "bfloat16"
+    remat: Literal["none", "save_matmuls", "save_attention", "full"] = "none"
+    attention: str = "auto"
+    distributed: bool = False
+    objective: ObjectiveConfig = ObjectiveConfig()
+    data: DataConfig = DataConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    mesh: MeshConfig = MeshConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    eval: EvalConfig = EvalConfig()
+    log: LogConfig = LogConfig()
+
+    def __post_init__(self) -> None:
+        _require_counts(self, "", 1, "steps", "stop_at", "batch_size", "accumulation")
+        _require(0 <= self.seed < 2**32, "seed", "from 0 to 4294967295", self.seed)
+        _require((self.steps or 0) < 2**31, "steps", "below 2147483648", self.steps)
+        _require(self.epochs is None or 0 < self.epochs < 1e9, "epochs", "above 0", self.epochs)
+        if (self.steps is None) == (self.epochs is None):
+            raise UserError("Set one of steps and epochs.")
+        if self.init and self.branch:
+            raise UserError("Set init, for weights alone, or branch, for a whole run, not both.")
+        if self.batch_size % self.accumulation:
+            raise UserError(
+                f"accumulation={self.accumulation} must divide batch_size={self.batch_size}."
+            )
+        if self.cluster != ClusterConfig() and not self.distributed:
+            raise UserError("The cluster keys need distributed=true.")
+
+    def flat(self) -> dict[str, Any]:
+        """Every setting by its dotted key."""
+        return flatten(dataclasses.asdict(self))
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by dotted key. A mixture's keys are paths, so it stays one value."""
+    flat = {}
+    for name, value in settings.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, Mapping) and key != "data.train":
+            flat |= flatten(value, f"{key}.")
+        else:
+            flat[key] = value
+    return flat

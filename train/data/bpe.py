@@ -1,0 +1,124 @@
+"""Learns a small byte-level BPE tokenizer. `tokenizers` 1.0 has no trainer."""
+
+import heapq
+import itertools
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from flaxmodels.configs.errors import UserError
+from flaxmodels.tokenizer import Tokenizer
+
+_END, _SEPARATOR, _MASK = _SPECIAL = ("<|endoftext|>", "<|sep|>", "<|mask|>")
+# Close to how the ByteLevel step splits text. It only decides what is counted.
+_WORD = re.compile(r"'(?:[stmd]|re|ve|ll)| ?[^\W\d_]+| ?\d+| ?(?:[^\s\w]|_)+|\s+(?!\S)|\s+")
+_LONGEST_WORD = 64
+# The format spells a visible byte as itself, and the others as the characters from 256 on.
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_ALPHABET = {byte: chr(byte) for byte in _VISIBLE} | {
+    byte: chr(256 + number) for number, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))
+}
+
+Pair = tuple[str, str]
+
+
+def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+    """A tokenizer with UltraBERT's special tokens, and at most `vocab_size` in all."""
+    vocabulary = dict.fromkeys([*_SPECIAL, *_ALPHABET.values()])
+    if vocab_size < len(vocabulary):
+        raise UserError(f"A new tokenizer needs model.vocab_size of {len(vocabulary)} or more.")
+    counts = Counter(word[:_LONGEST_WORD] for text in texts for word in _WORD.findall(text))
+    merges = []
+    for pair in _merges(counts):
+        if len(vocabulary) == vocab_size:
+            break
+        merges.append(pair)
+        vocabulary["".join(pair)] = None
+    return Tokenizer(
+        json.dumps(_definition(list(vocabulary), merges), ensure_ascii=False),
+        **dict.fromkeys(("bos_token", "eos_token", "pad_token"), _END),
+        sep_token=_SEPARATOR,
+        mask_token=_MASK,
+    )
+
+
+def _merges(word_counts: Counter[str]) -> Iterable[Pair]:
+    """The most frequent pair of neighbours, again and again, until none occurs twice."""
+    words = [[_ALPHABET[byte] for byte in word.encode()] for word in word_counts]
+    weights = list(word_counts.values())
+    counts: Counter[Pair] = Counter()
+    holders: defaultdict[Pair, set[int]] = defaultdict(set)
+
+    def count(number: int, sign: int) -> list[Pair]:
+        pairs = list(itertools.pairwise(words[number]))
+        for pair in pairs:
+            counts[pair] += sign * weights[number]
+            holders[pair].add(number)
+        return pairs
+
+    for number in range(len(words)):
+        count(number, 1)
+    heap = sorted((-total, pair) for pair, total in counts.items())
+    while heap and heap[0][0] < -1:
+        negated, best = heapq.heappop(heap)
+        if -negated != counts[best]:
+            continue  # Out of date: its present count has an entry of its own.
+        yield best
+        changed: set[Pair] = set()
+        for number in list(holders[best]):
+            changed.update(count(number, -1))
+            words[number] = _joined(words[number], best)
+            changed.update(count(number, 1))
+        for pair in changed:
+            heapq.heappush(heap, (-counts[pair], pair))
+
+
+def _joined(word: list[str], pair: Pair) -> list[str]:
+    joined: list[str] = []
+    for symbol in word:
+        if joined and (joined[-1], symbol) == pair:
+            joined[-1] += symbol
+        else:
+            joined.append(symbol)
+    return joined
+
+
+def _definition(tokens: list[str], merges: list[Pair]) -> dict[str, Any]:
+    """The contents of tokenizer.json."""
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    flags = {"single_word": False, "rstrip": False, "normalized": False, "special": True}
+
+    def framed(token: str, text: str, type_id: int) -> list[dict[str, Any]]:
+        return [
+            {"SpecialToken": {"id": token, "type_id": 0}},
+            {"Sequence": {"id": text, "type_id": type_id}},
+        ]
+
+    return {
+        "version": "1.0",
+        "truncation": None,
+        "padding": None,
+        "added_tokens": [
+            {"id": number, "content": token, "lstrip": token == _MASK, **flags}
+            for number, token in enumerate(_SPECIAL)
+        ],
+        "normalizer": None,
+        "pre_tokenizer": {**byte_level, "use_regex": True},
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": framed(_END, "A", 0),
+            "pair": framed(_END, "A", 0) + framed(_SEPARATOR, "B", 1),
+            "special_tokens": {
+                token: {"id": token, "ids": [tokens.index(token)], "tokens": [token]}
+                for token in (_END, _SEPARATOR)
+            },
+        },
+        "decoder": {**byte_level, "use_regex": True},
+        "model": {
+            "type": "BPE",
+            "vocab": {token: number for number, token in enumerate(tokens)},
+            "merges": merges,
+        },
+    }

@@ -1,0 +1,72 @@
+"""The .json beside each store that we write: what made it, and from what."""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from etils import epath
+
+from flaxmodels.configs.errors import UserError
+from flaxmodels.tokenizer import Tokenizer
+
+_FORMAT = "flaxmodels-tokens"
+_VERSION = 1
+_SHARD = re.compile(r"(\d{5,})-of-(\d{5,})\.(idx|json)")
+# Tells apart tokenizers that share a vocabulary but normalise or split text differently.
+_PROBE = "In 2024,  12 Caf\u00e9s (cafe\u0301s) can't\n\n\tSELL 1234567 \u4e2d\u6587 \ufb01les_x!"
+
+
+def shard_name(shard: int, shards: int) -> str:
+    return f"{shard:05d}-of-{shards:05d}"
+
+
+def shards_among(files: Sequence[epath.Path]) -> list[tuple[int, int]]:
+    """(shard, of how many) for each shard that has been begun."""
+    matches = filter(None, (_SHARD.fullmatch(path.name) for path in files))
+    return sorted({(int(match[1]), int(match[2])) for match in matches})
+
+
+def fingerprint(tokenizer: Tokenizer) -> str:
+    """Equal for tokenizers that give the same ids, however their files are written."""
+    probe = tokenizer.encode(_PROBE, add_special_tokens=False)
+    return _digest([sorted(tokenizer.get_vocab().items()), probe])
+
+
+def describe(tokenizer: Tokenizer, inputs: Sequence[epath.Path], text_field: str) -> dict[str, Any]:
+    stats = ((path.name, path.stat()) for path in inputs)
+    return {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "tokenizer": fingerprint(tokenizer),
+        "inputs": _digest([(name, stat.length, stat.mtime) for name, stat in stats]),
+        "text_field": text_field,
+    }
+
+
+def read_manifest(stem: str) -> dict[str, Any] | None:
+    """None for a store that another program wrote."""
+    return read_versioned(epath.Path(f"{stem}.json"), _FORMAT, _VERSION)
+
+
+def read_versioned(path: epath.Path, kind: str, version: int) -> dict[str, Any] | None:
+    """A JSON file of one of our formats; None if it is absent or something else."""
+    if not path.exists():
+        return None
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is damaged: {error}") from error
+    if not isinstance(content, dict) or content.get("format") != kind:
+        return None
+    if content.get("version") not in range(1, version + 1):
+        raise UserError(
+            f"{path} has format version {content.get('version')}, and this release reads up to "
+            f"{version}. Upgrade flaxmodels."
+        )
+    return content
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()

@@ -1,0 +1,79 @@
+"""Sorts a source's files into token stores and documents, and opens the stores."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from etils import epath
+
+from flaxmodels.configs.errors import UserError
+from flaxmodels.convert.folders import as_path
+from flaxmodels.train.data import manifest
+from flaxmodels.train.data.files import READ_THREADS, find_files
+from flaxmodels.train.data.store import Store, store_opener
+
+_logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """Stores, each as its kind and its path without suffix, and files still to be tokenized."""
+
+    stores: list[tuple[type[Store], str]]
+    documents: list[epath.Path]
+
+
+def find_source(patterns: Sequence[str]) -> Source:
+    stores, documents = [], []
+    for pattern in patterns:
+        index = as_path(f"{pattern}.idx")  # Megatron names a store by its prefix.
+        files = find_files([index if not as_path(pattern).exists() and index.exists() else pattern])
+        found = list(filter(None, map(store_opener, files)))
+        if as_path(pattern).is_dir():
+            _check_complete(files)
+        stores += found
+        if not found:
+            documents += files
+            continue
+        stems = tuple({f"{stem}." for _, stem in found})
+        if others := [path for path in files if not str(path).startswith(stems)]:
+            _logger.warning(
+                "%s holds token stores, so its %d other files, such as %s, are not read.",
+                *(pattern, len(others), others[0].name),
+            )
+    return Source(list(dict.fromkeys(stores)), list(dict.fromkeys(documents)))
+
+
+def open_stores(stores: Sequence[tuple[type[Store], str]], fingerprint: str) -> list[Store]:
+    """Opens each store, unless its manifest names a tokenizer with another `fingerprint`."""
+
+    def open_store(kind: type[Store], stem: str) -> Store:
+        made_by = (manifest.read_manifest(stem) or {}).get("tokenizer", fingerprint)
+        if made_by != fingerprint:
+            raise UserError(
+                f"{stem} was made with another tokenizer than this run's. Set tokenizer to that "
+                "one, or tokenize the text again."
+            )
+        return kind(stem)
+
+    with ThreadPoolExecutor(READ_THREADS) as pool:
+        return list(pool.map(lambda store: open_store(*store), stores))
+
+
+def _check_complete(files: Sequence[epath.Path]) -> None:
+    """A job array that lost a task must not silently shrink the corpus."""
+    folders: dict[epath.Path, list[epath.Path]] = {}
+    for path in files:
+        folders.setdefault(path.parent, []).append(path)
+    for folder, paths in folders.items():
+        finished = manifest.shards_among([path for path in paths if path.suffix == ".idx"])
+        begun = finished or manifest.shards_among(paths)
+        if not begun or not manifest.read_manifest(str(folder / manifest.shard_name(*begun[0]))):
+            continue
+        shards = begun[0][1]
+        if missing := sorted(set(range(shards)) - {shard for shard, _ in finished}):
+            raise UserError(
+                f"{folder} lacks {len(missing)} of its {shards} shards. Finish it, first with "
+                f"`flaxmodels tokenize ... --shard {missing[0]} --shards {shards}`."
+            )

@@ -1,0 +1,128 @@
+"""The order of rows, as a pure function of the seed, and the batches that a host makes of it."""
+
+import contextlib
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import grain
+import numpy as np
+
+from flaxmodels.configs.errors import UserError
+from flaxmodels.train.data.files import READ_THREADS
+from flaxmodels.train.data.rows import Row, Rows
+from flaxmodels.train.layout import BatchLayout
+from flaxmodels.train.objectives import Objective
+from flaxmodels.train.objectives.base import Batch
+
+_TURNED_ROWS = 64
+_BATCHES_AHEAD = 4
+# Held-out rows and their masks are the same in every run, so that losses compare.
+_HELD_OUT_SEED = 0
+
+
+class Corpus:
+    """An endless shuffled mixture of training rows, and a finite set of held-out ones.
+
+    Args:
+        sources: each source's rows, with its share of the mixture.
+        seed: picks the order, which is new for each source in each of its epochs.
+        held_out: rows to evaluate on.
+        holdout: without `held_out`, the share of each source's rows to set apart, evenly spaced.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[tuple[Rows, float]],
+        seed: int,
+        held_out: Rows | None = None,
+        holdout: float = 0.0,
+    ) -> None:
+        self.seed = seed
+        self.tokens = [rows.tokens for rows, _ in sources]
+        every_rows = [rows for rows, _ in sources] + ([held_out] if held_out else [])
+        self.threads = READ_THREADS if any(rows.in_bucket for rows in every_rows) else 0
+        period = round(1 / holdout) if holdout and held_out is None else None
+        kept, apart = zip(*(_split(rows, period) for rows, _ in sources), strict=True)
+        if not all(map(len, kept)):
+            raise UserError("data.train has a source without any text.")
+        self.rows_per_epoch = sum(map(len, kept))
+        seeds = np.random.SeedSequence(seed).generate_state(len(kept)).tolist()
+        endless = [part.shuffle(own).repeat() for part, own in zip(kept, seeds, strict=True)]
+        self._is_mixture = len(endless) > 1
+        self._mixture = grain.MapDataset.mix(endless, [weight for _, weight in sources])
+
+        parts = list(filter(len, [grain.MapDataset.source(held_out)] if held_out else apart))
+        self.held_out: Any = []
+        if parts:
+            self.held_out = grain.MapDataset.concatenate(parts).shuffle(_HELD_OUT_SEED)
+
+    def __getitem__(self, index: int) -> Row:
+        if self._is_mixture:
+            # Sources take turns in a fixed cycle, and so do mask ratios. Turning each block of
+            # rows at random keeps a source from always meeting the same ratio.
+            block, place = divmod(index, _TURNED_ROWS)
+            turn = zlib.crc32(f"{self.seed} {block}".encode())
+            index = block * _TURNED_ROWS + (place + turn) % _TURNED_ROWS
+        return self._mixture[index]  # type: ignore[return-value]
+
+
+def _split(rows: Rows, period: int | None) -> tuple[Any, Any]:
+    """The rows to train on, and the last of every `period`."""
+    if period is None:
+        return grain.MapDataset.source(rows), []
+    kept = grain.MapDataset.range(len(rows) - len(rows) // period)
+    apart = grain.MapDataset.range(len(rows) // period)
+    return (
+        kept.map(lambda index: rows[index + index // (period - 1)]),
+        apart.map(lambda index: rows[(index + 1) * period - 1]),
+    )
+
+
+def training_batches(
+    corpus: Corpus, objective: Objective, layout: BatchLayout, first_row: int, count: int
+) -> contextlib.AbstractContextManager[Iterator[Batch]]:
+    """`count` batches on the devices, from row `first_row` of the stream, made ahead of use."""
+
+    def example(index: int) -> Any:
+        index += first_row
+        return objective.example(corpus[index], index, np.random.default_rng((corpus.seed, index)))
+
+    return _batches(example, objective, layout, count, corpus.threads)
+
+
+def held_out_batches(
+    corpus: Corpus, objective: Objective, layout: BatchLayout, most: int
+) -> contextlib.AbstractContextManager[Iterator[Batch]]:
+    """Up to `most` batches of held-out rows. Padding fills the last."""
+    rows = corpus.held_out
+    padding = Row(*map(np.zeros_like, rows[0]))
+
+    def example(index: int) -> Any:
+        row = rows[index] if index < len(rows) else padding
+        return objective.example(row, index, np.random.default_rng((_HELD_OUT_SEED, index)))
+
+    count = min(most, -(-len(rows) // layout.batch_size))
+    return _batches(example, objective, layout, count, corpus.threads)
+
+
+@contextlib.contextmanager
+def _batches(
+    example: Callable[[int], Any],
+    objective: Objective,
+    layout: BatchLayout,
+    count: int,
+    threads: int,
+) -> Iterator[Iterator[Batch]]:
+    own = layout.local_rows()
+    examples = grain.MapDataset.range(count * len(own)).map(
+        lambda at: example(at // len(own) * layout.batch_size + own[at % len(own)])
+    )
+    batches = examples.to_iter_dataset(grain.ReadOptions(threads, 4 * threads)).batch(
+        len(own), batch_fn=lambda batch: layout.assemble(batch, objective.collate)
+    )
+    ahead = grain.experimental.ThreadPrefetchIterDataset(
+        batches, prefetch_buffer_size=_BATCHES_AHEAD
+    )
+    with contextlib.closing(iter(ahead)) as iterator:
+        yield iterator

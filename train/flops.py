@@ -1,0 +1,26 @@
+"""Model FLOPs for a token, forward and backward: as the band needs them, and without remat."""
+
+import math
+from typing import Any
+
+import jax
+
+from flaxmodels.configs import ModelConfig
+from flaxmodels.sharding import path_names
+
+
+def matmul_flops(shapes: Any) -> float:
+    """Of passing through each kernel in a tree."""
+    leaves = jax.tree.leaves_with_path(shapes)
+    return 6.0 * sum(math.prod(x.shape) for path, x in leaves if path_names(path)[-1] == "kernel")
+
+
+def transformer_flops(config: ModelConfig, shapes: Any, length: int) -> float:
+    """Of all layers, for rows that each hold one document of `length` tokens."""
+    keys = sum(_mean_keys(config.window(kind), length) for kind in config.layer_types)
+    return matmul_flops(shapes) + 12 * keys * config.num_attention_heads * config.head_dim
+
+
+def _mean_keys(window: tuple[int | None, int | None], length: int) -> float:
+    reaches = [length - 1 if reach is None else min(reach, length - 1) for reach in window]
+    return 1 + sum(reach - reach * (reach + 1) / (2 * length) for reach in reaches)

@@ -1,0 +1,67 @@
+"""Optimizers and learning-rate schedules."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from flaxmodels.configs.run import OptimizerConfig
+from flaxmodels.sharding import path_names
+
+# With updates of AdamW's typical size, Muon shares its learning rate and weight decay.
+_MUON_UPDATE_RMS = 0.2
+# How many of a kernel's last axes are (inputs, outputs). An axis before them counts layers.
+_KERNEL_AXES = {"q_proj": (1, 2), "k_proj": (1, 2), "v_proj": (1, 2), "o_proj": (2, 1)}
+
+
+def learning_rate(config: OptimizerConfig, steps: int, step: jax.Array) -> jax.Array:
+    """The rate for the update that follows `step` others. None of the `steps` updates gets 0."""
+    warmup = (step + 1) / max(config.warmup_steps, 1)
+    decay_steps = config.decay_share * steps
+    if config.schedule != "wsd":
+        decay_steps = steps - config.warmup_steps
+    left = jnp.clip((steps - step) / max(decay_steps, 1), 0, 1)
+    decay = (1 - jnp.cos(jnp.pi * left)) / 2 if config.schedule == "cosine" else left
+    return config.learning_rate * jnp.minimum(warmup, decay)
+
+
+def update_direction(config: OptimizerConfig) -> optax.GradientTransformation:
+    """Maps gradients to what is subtracted from the weights at a learning rate of 1.
+
+    The rate stays outside, so that it follows the run's step and not the optimizer's count.
+    """
+    if config.name == "muon":
+        muon = optax.contrib.muon(
+            learning_rate=1.0,
+            eps=config.epsilon,
+            adam_b1=config.beta1,
+            adam_b2=config.beta2,
+            muon_weight_dimension_numbers=muon_matrices,
+            consistent_rms=_MUON_UPDATE_RMS,
+        )
+        scale = optax.chain(muon, optax.scale(-1.0))
+    else:
+        scale = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
+    return optax.chain(scale, optax.add_decayed_weights(config.weight_decay, _is_matrix))
+
+
+def muon_matrices(params: Any) -> Any:
+    """How Muon sees each hidden kernel as one matrix a layer. The rest, None, go to AdamW."""
+
+    def numbers(path: Any, leaf: Any) -> optax.contrib.MuonDimensionNumbers | None:
+        module, name = path_names(path)[-2:]
+        if name != "kernel" or module == "classifier":
+            return None
+        inputs, outputs = _KERNEL_AXES.get(module, (1, 1))
+        axes = tuple(range(-inputs - outputs, 0))
+        return optax.contrib.MuonDimensionNumbers(axes[:inputs], axes[inputs:])
+
+    return jax.tree.map_with_path(numbers, params)
+
+
+def _is_matrix(params: Any) -> Any:
+    # By name, since stacked norms and biases have two axes too.
+    return jax.tree.map_with_path(
+        lambda path, _: path_names(path)[-1] in ("kernel", "embedding"), params
+    )

@@ -1,0 +1,170 @@
+"""The train step: one pure function of state and batch, built without data, files or devices."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import struct
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from flaxmodels.configs import ModelConfig, config_class
+from flaxmodels.configs.errors import UserError
+from flaxmodels.configs.run import RunConfig
+from flaxmodels.sharding import param_shardings
+from flaxmodels.train.data.rows import Row
+from flaxmodels.train.layout import BatchLayout
+from flaxmodels.train.objectives import Objective, SpecialTokens, make_objective
+from flaxmodels.train.objectives.base import Batch, Params, Terms
+from flaxmodels.train.optimizer import learning_rate, update_direction
+
+_INIT_STREAM, _DROPOUT_STREAM = range(2)
+
+
+@struct.dataclass
+class TrainState:
+    """`step` counts the batches seen. `params` are float32, whatever the compute dtype."""
+
+    step: Any
+    params: Any
+    optimizer: Any
+    frozen: Any
+
+
+def model_config(config: RunConfig, start: ModelConfig | None = None) -> ModelConfig:
+    """The run's `model` settings, laid over the config of the weights it starts from."""
+    changes = dict(config.model)
+    family = changes.pop("model_type", start.model_type if start else None)
+    if start is None:
+        # Through `replace`, for a misspelt key to be an error.
+        known = config_class(family).__dataclass_fields__
+        start = config_class(family).from_dict({k: v for k, v in changes.items() if k in known})
+    elif family != start.model_type:
+        raise UserError(f"model.model_type is {family}, but the weights are {start.model_type}'s.")
+    if isinstance(ropes := changes.get("rope_parameters"), dict):
+        kept = start.to_dict()["rope_parameters"]
+        changes["rope_parameters"] = kept | {
+            kind: kept.get(kind, {}) | rope if isinstance(rope, dict) else rope
+            for kind, rope in ropes.items()
+        }
+    return start.replace(**changes)
+
+
+class TrainStep:
+    """`step(state, batch)` returns the next state and the metrics, and donates `state`.
+
+    Args:
+        config: the run's settings, with `steps` set.
+        mesh: of real, compile-only or abstract devices, with axes (replica, fsdp, tensor).
+        objective: by default the config's, on the model that the config describes.
+    """
+
+    def __init__(
+        self, config: RunConfig, mesh: Mesh | AbstractMesh, objective: Objective | None = None
+    ) -> None:
+        if config.steps is None:
+            raise UserError("The schedule needs steps: epochs are known only with the data.")
+        self.config, self.mesh, self._steps = config, mesh, config.steps
+        self.objective = objective or make_objective(config, model_config(config), SpecialTokens())
+        self.layout = BatchLayout(config.batch_size, config.accumulation, mesh)
+        self._direction = update_direction(config.optimizer)
+
+        shapes = jax.eval_shape(self._fresh_state, None)
+        self._shardings = param_shardings(shapes, mesh)
+        self.abstract_state: TrainState = jax.tree.map(
+            lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+            shapes,
+            self._shardings,
+        )
+        everywhere = NamedSharding(mesh, PartitionSpec())
+        self.jitted = jax.jit(
+            self._on_mesh(self._update),
+            out_shardings=(self._shardings, everywhere),
+            donate_argnums=0,
+        )
+        self.evaluate = jax.jit(self._on_mesh(self._evaluate), out_shardings=everywhere)
+
+    def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Any]]:
+        return self.jitted(state, batch)
+
+    @functools.cached_property
+    def abstract_batch(self) -> Batch:
+        examples = self._random_examples(range(self.layout.rows), seed=0)
+        return self.layout.abstract(self.objective.collate(examples))
+
+    def lower(self, platform: str | None = None) -> jax.stages.Lowered:
+        """The step, lowered for the mesh's devices. An abstract mesh needs its `platform`."""
+        traced = self.jitted.trace(self.abstract_state, self.abstract_batch)
+        return traced.lower(lowering_platforms=(platform,) if platform else None)
+
+    def init_state(self, params: Params | None = None) -> TrainState:
+        """The state at step 0, born sharded, from the seed or from the model's `params`."""
+        return jax.jit(self._fresh_state, out_shardings=self._shardings)(params)
+
+    def random_batch(self, seed: int = 0) -> Batch:
+        """A batch of random ids, with one document in each row."""
+        examples = self._random_examples(self.layout.local_rows(), seed)
+        return self.layout.assemble(examples, self.objective.collate)
+
+    def _random_examples(self, indices: Any, seed: int) -> list[Any]:
+        length, vocab_size = self.config.data.length, self.objective.model.config.vocab_size
+
+        def example(index: int) -> Any:
+            rng = np.random.default_rng((seed, index))
+            row = Row(
+                rng.integers(vocab_size, size=length, dtype=np.int32), np.ones(length, np.int32)
+            )
+            return self.objective.example(row, index, rng)
+
+        return [example(index) for index in indices]
+
+    def _on_mesh(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def traced(*args: Any) -> Any:
+            with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+                return function(*args)
+
+        return traced
+
+    def _key(self, stream: int) -> jax.Array:
+        return jax.random.fold_in(jax.random.key(np.uint32(self.config.seed)), stream)
+
+    def _fresh_state(self, loaded: Params | None) -> TrainState:
+        params = self.objective.init(self._key(_INIT_STREAM), loaded)
+        params = jax.tree.map(lambda x: x.astype(jnp.float32), params)
+        optimizer = self._direction.init(params)
+        return TrainState(jnp.zeros((), jnp.int32), params, optimizer, self.objective.frozen())
+
+    def _update(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Any]]:
+        settings = self.config.optimizer
+        key = jax.random.fold_in(self._key(_DROPOUT_STREAM), state.step)
+        keys = jax.random.split(key, self.config.accumulation)
+        gradients, sums = self.objective.gradients(state.params, state.frozen, batch, keys)
+        gradients = jax.lax.with_sharding_constraint(gradients, self._shardings.params)
+        weights = self.objective.weights(batch)
+        loss, norm = self.objective.total(sums, weights), optax.tree.norm(gradients)
+        if settings.clip_norm is not None:
+            gradients = optax.tree.scale(jnp.minimum(1, settings.clip_norm / norm), gradients)
+
+        rate = learning_rate(settings, self._steps, state.step)
+        direction, optimizer = self._direction.update(gradients, state.optimizer, state.params)
+        params = optax.tree.add_scale(state.params, -rate, direction)
+        finite = jnp.isfinite(loss) & jnp.isfinite(norm)
+        params, optimizer = jax.tree.map(
+            functools.partial(jnp.where, finite),
+            (params, optimizer),
+            (state.params, state.optimizer),
+        )
+        metrics = {"loss": loss, "gradient_norm": norm, "learning_rate": rate, "finite": finite}
+        metrics |= {"sums": sums, "weights": weights}
+        return TrainState(state.step + 1, params, optimizer, state.frozen), metrics
+
+    def _evaluate(self, state: TrainState, batch: Batch) -> tuple[Terms, Terms]:
+        """Each term's sum and weight, without dropout."""
+        sums = jax.lax.map(
+            lambda x: self.objective.sums(state.params, state.frozen, x, None), batch
+        )
+        return jax.tree.map(jnp.sum, sums), self.objective.weights(batch)
