@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from flaxmodels.attention.hardware import target_device
+from flaxmodels.hardware import target_device
 
 
 def matmul(

@@ -7,9 +7,9 @@ import jax
 from jax.sharding import PartitionSpec
 
 from flaxmodels import sharding
-from flaxmodels.attention.hardware import target_device
 from flaxmodels.attention.spec import Spec
 from flaxmodels.configs.errors import UserError
+from flaxmodels.hardware import target_device
 
 # Modules with `attend`. Kernels serve only some calls, and say which through `unsupported`.
 PORTABLE = ("reference", "xla")

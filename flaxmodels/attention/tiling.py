@@ -6,8 +6,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from flaxmodels.attention.hardware import target_device
 from flaxmodels.attention.spec import PADDING, Spec, Tokens, pad_to_multiple
+from flaxmodels.hardware import target_device
 
 # A band up to this wide is one chunk of keys; a wider one is swept like a global layer.
 _NARROW_BAND = 1024

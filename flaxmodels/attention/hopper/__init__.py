@@ -5,8 +5,8 @@ import re
 import jax
 import jax.numpy as jnp
 
-from flaxmodels.attention.hardware import target_device
 from flaxmodels.attention.spec import Spec
+from flaxmodels.hardware import target_device
 
 HEAD_SIZES = (64, 128, 256)
 OLDEST_JAX = (0, 11, 2)

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from flaxmodels.attention.hardware import target_device
 from flaxmodels.attention.hopper import kernels, schedule
 from flaxmodels.attention.hopper.kernels import Scoring
 from flaxmodels.attention.hopper.sweep import Operands, Tiling, sweep
 from flaxmodels.attention.spec import PADDING, RESIDUALS, Spec, pad_to_multiple
+from flaxmodels.hardware import target_device
 
 TILE = 128  # Every tiling's rows and columns divide this.
 
