@@ -35,12 +35,13 @@ def presets() -> list[str]:
 
 
 def load_run_config(
-    source: str | os.PathLike[str], overrides: Iterable[str] | Mapping[str, Any] = ()
+    source: RunConfig | str | os.PathLike[str], overrides: Iterable[str] | Mapping[str, Any] = ()
 ) -> RunConfig:
     """A preset by name, or a YAML file, with `key=value` texts or a mapping laid over it."""
     if not isinstance(overrides, Mapping):
         overrides = dict(map(_parse_override, overrides))
-    return _validated(_merged([*_read(os.fspath(source), ()), flatten(overrides)]))
+    layers = [source.flat()] if isinstance(source, RunConfig) else _read(os.fspath(source), ())
+    return _validated(_merged([*layers, flatten(overrides)]))
 
 
 def to_yaml(config: RunConfig) -> str:

@@ -84,7 +84,7 @@ def batch_shards(mesh: Mesh | AbstractMesh) -> int:
 
 
 def mesh_shape(
-    devices: int, slices: int = 1, *, replica: int = -1, fsdp: int = -1, tensor: int = -1
+    devices: int, slices: int, platform: str, *, replica: int = -1, fsdp: int = -1, tensor: int = -1
 ) -> tuple[int, int, int]:
     """The sizes of (replica, fsdp, tensor), with each -1 chosen so that all devices are used."""
     asked = f"replica={replica}, fsdp={fsdp}, tensor={tensor}"
@@ -100,7 +100,7 @@ def mesh_shape(
         replica = devices // (fsdp * tensor)
     if replica * fsdp * tensor != devices:
         raise UserError(f"A mesh of {asked} does not fit the number of devices, {devices}.")
-    if replica % slices:
+    if replica % slices and platform == "tpu":
         raise UserError(
             f"Only the replica axis crosses slices, so it must be a multiple of their number, "
             f"{slices}, not {replica}."
@@ -111,12 +111,14 @@ def mesh_shape(
 def make_mesh(
     *, replica: int = -1, fsdp: int = -1, tensor: int = -1, devices: Sequence[Any] | None = None
 ) -> Mesh:
-    """A (replica, fsdp, tensor) mesh over all devices. Only the replica axis crosses slices."""
+    """A (replica, fsdp, tensor) mesh over all devices, with the replica axis across slices."""
     devices = jax.devices() if devices is None else devices
     slices = len({getattr(device, "slice_index", 0) for device in devices})
     replica, fsdp, tensor = mesh_shape(
-        len(devices), slices, replica=replica, fsdp=fsdp, tensor=tensor
+        len(devices), slices, devices[0].platform, replica=replica, fsdp=fsdp, tensor=tensor
     )
+    if replica % slices:
+        slices = 1  # Each GPU node counts as a slice, but any axis may cross nodes.
     in_slice = (replica // slices, fsdp, tensor)
     if slices == 1:
         grid = mesh_utils.create_device_mesh(in_slice, devices, allow_split_physical_axes=True)

@@ -1,0 +1,28 @@
+"""Training: one loop, its objectives, its data and its checkpoints.
+
+The public names are imported on first use, so that the step alone needs no data or log library.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from flaxmodels.train.data.tokenizing import tokenize as tokenize
+    from flaxmodels.train.planning import plan as plan
+    from flaxmodels.train.step import TrainStep as TrainStep
+    from flaxmodels.train.trainer import train as train
+
+_MODULES = {
+    "TrainStep": "step",
+    "plan": "planning",
+    "tokenize": "data.tokenizing",
+    "train": "trainer",
+}
+
+__all__ = sorted(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

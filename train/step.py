@@ -104,6 +104,10 @@ class TrainStep:
         """The state at step 0, born sharded, from the seed or from the model's `params`."""
         return jax.jit(self._fresh_state, out_shardings=self._shardings)(params)
 
+    def frozen(self) -> Params:
+        """The objective's frozen weights, which a restored state lacks."""
+        return jax.jit(self.objective.frozen, out_shardings=self._shardings.frozen)()
+
     def random_batch(self, seed: int = 0) -> Batch:
         """A batch of random ids, with one document in each row."""
         examples = self._random_examples(self.layout.local_rows(), seed)

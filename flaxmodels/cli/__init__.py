@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import flaxmodels
-from flaxmodels.cli import convert, pipelines
+from flaxmodels.cli import convert, pipelines, train
 from flaxmodels.cli.output import printable
 from flaxmodels.configs.errors import UserError
 
@@ -24,6 +24,8 @@ app = typer.Typer(
 app.command()(pipelines.fill_mask)
 app.command()(pipelines.embed)
 app.command()(convert.convert)
+app.command()(train.tokenize)
+app.command()(train.train)
 
 
 def _print_version(wanted: bool) -> None:

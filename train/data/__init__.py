@@ -1,0 +1,1 @@
+"""Documents, token stores, and the stream of rows."""

@@ -9,6 +9,7 @@ from typing import Any
 from etils import epath
 
 from flaxmodels.configs.errors import UserError
+from flaxmodels.convert.folders import check_version
 from flaxmodels.tokenizer import Tokenizer
 
 _FORMAT = "flaxmodels-tokens"
@@ -60,11 +61,7 @@ def read_versioned(path: epath.Path, kind: str, version: int) -> dict[str, Any] 
         raise UserError(f"{path} is damaged: {error}") from error
     if not isinstance(content, dict) or content.get("format") != kind:
         return None
-    if content.get("version") not in range(1, version + 1):
-        raise UserError(
-            f"{path} has format version {content.get('version')}, and this release reads up to "
-            f"{version}. Upgrade flaxmodels."
-        )
+    check_version(str(path), content.get("version"), version)
     return content
 
 

@@ -11,32 +11,34 @@ from flaxmodels.configs.errors import UserError
 from flaxmodels.convert.folders import as_path
 from flaxmodels.train.data import manifest
 from flaxmodels.train.data.files import READ_THREADS, find_files
-from flaxmodels.train.data.store import Store, store_opener
+from flaxmodels.train.data.store import Store, open_store, token_file
 
 _logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """Stores, each as its kind and its path without suffix, and files still to be tokenized."""
+    """The token file of each store, and the files still to be tokenized."""
 
-    stores: list[tuple[type[Store], str]]
+    stores: list[epath.Path]
     documents: list[epath.Path]
 
 
-def find_source(patterns: Sequence[str]) -> Source:
+def find_source(patterns: Sequence[str], out: epath.Path) -> Source:
+    """What the patterns name, but for the files of the run in `out`."""
     stores, documents = [], []
     for pattern in patterns:
         index = as_path(f"{pattern}.idx")  # Megatron names a store by its prefix.
         files = find_files([index if not as_path(pattern).exists() and index.exists() else pattern])
-        found = list(filter(None, map(store_opener, files)))
+        files = [path for path in files if out not in path.parents]
+        found = list(filter(None, map(token_file, files)))
         if as_path(pattern).is_dir():
             _check_complete(files)
         stores += found
         if not found:
             documents += files
             continue
-        stems = tuple({f"{stem}." for _, stem in found})
+        stems = tuple({f"{path.with_suffix('')}." for path in found})
         if others := [path for path in files if not str(path).startswith(stems)]:
             _logger.warning(
                 "%s holds token stores, so its %d other files, such as %s, are not read.",
@@ -45,20 +47,21 @@ def find_source(patterns: Sequence[str]) -> Source:
     return Source(list(dict.fromkeys(stores)), list(dict.fromkeys(documents)))
 
 
-def open_stores(stores: Sequence[tuple[type[Store], str]], fingerprint: str) -> list[Store]:
+def open_stores(stores: Sequence[epath.Path], fingerprint: str) -> list[Store]:
     """Opens each store, unless its manifest names a tokenizer with another `fingerprint`."""
 
-    def open_store(kind: type[Store], stem: str) -> Store:
+    def checked(tokens: epath.Path) -> Store:
+        stem = str(tokens.with_suffix(""))
         made_by = (manifest.read_manifest(stem) or {}).get("tokenizer", fingerprint)
         if made_by != fingerprint:
             raise UserError(
                 f"{stem} was made with another tokenizer than this run's. Set tokenizer to that "
                 "one, or tokenize the text again."
             )
-        return kind(stem)
+        return open_store(tokens)
 
     with ThreadPoolExecutor(READ_THREADS) as pool:
-        return list(pool.map(lambda store: open_store(*store), stores))
+        return list(pool.map(checked, stores))
 
 
 def _check_complete(files: Sequence[epath.Path]) -> None:

@@ -105,12 +105,17 @@ class DatatroveStore(Store):
         return self._integers(0, first - 1, last - first + 1)
 
 
-def store_opener(path: epath.Path) -> tuple[type[Store], str] | None:
-    """The kind and stem of the store that a file is part of, if it is part of one."""
+def token_file(path: epath.Path) -> epath.Path | None:
+    """The file of tokens in the store that `path` is part of, if it is part of one."""
     for kind in (MegatronStore, DatatroveStore):
         for suffix in filter(path.name.endswith, kind.suffixes):
-            return kind, os.fspath(path).removesuffix(suffix)
+            return path.with_name(path.name.removesuffix(suffix) + kind.suffixes[0])
     return None
+
+
+def open_store(tokens: epath.Path) -> Store:
+    kind = DatatroveStore if tokens.suffix == DatatroveStore.suffixes[0] else MegatronStore
+    return kind(os.fspath(tokens.with_suffix("")))
 
 
 def write_store(

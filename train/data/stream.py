@@ -3,12 +3,12 @@
 import contextlib
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grain
 import numpy as np
 
-from flaxmodels.configs.errors import UserError
 from flaxmodels.train.data.files import READ_THREADS
 from flaxmodels.train.data.rows import Row, Rows
 from flaxmodels.train.layout import BatchLayout
@@ -17,6 +17,7 @@ from flaxmodels.train.objectives.base import Batch
 
 _TURNED_ROWS = 64
 _BATCHES_AHEAD = 4
+_UNIGRAM_TOKENS = 1 << 21
 # Held-out rows and their masks are the same in every run, so that losses compare.
 _HELD_OUT_SEED = 0
 
@@ -44,8 +45,6 @@ class Corpus:
         self.threads = READ_THREADS if any(rows.in_bucket for rows in every_rows) else 0
         period = round(1 / holdout) if holdout and held_out is None else None
         kept, apart = zip(*(_split(rows, period) for rows, _ in sources), strict=True)
-        if not all(map(len, kept)):
-            raise UserError("data.train has a source without any text.")
         self.rows_per_epoch = sum(map(len, kept))
         seeds = np.random.SeedSequence(seed).generate_state(len(kept)).tolist()
         endless = [part.shuffle(own).repeat() for part, own in zip(kept, seeds, strict=True)]
@@ -65,6 +64,21 @@ class Corpus:
             turn = zlib.crc32(f"{self.seed} {block}".encode())
             index = block * _TURNED_ROWS + (place + turn) % _TURNED_ROWS
         return self._mixture[index]  # type: ignore[return-value]
+
+    def unigram_loss(self, held_out_rows: int, vocab_size: int, special: Sequence[int]) -> float:
+        """The held-out loss of guessing each token by its frequency in training, plus one."""
+        sampled = max(_UNIGRAM_TOKENS // len(self[0].input_ids), 1)
+        ordinary = ~np.isin(np.arange(vocab_size), special)
+
+        def counts(rows: Any, number: int) -> np.ndarray:
+            with ThreadPoolExecutor(self.threads or 1) as pool:
+                read = pool.map(rows.__getitem__, range(min(number, sampled)))
+                ids = np.concatenate([row.input_ids[row.segment_ids != 0] for row in read])
+            return np.bincount(ids, minlength=vocab_size)[ordinary]
+
+        seen = counts(self, self.rows_per_epoch) + 1
+        asked = counts(self.held_out, min(held_out_rows, len(self.held_out)))
+        return float(-asked @ np.log(seen / seen.sum()) / max(asked.sum(), 1))
 
 
 def _split(rows: Rows, period: int | None) -> tuple[Any, Any]:

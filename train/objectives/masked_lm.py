@@ -36,8 +36,10 @@ class MaskedRow(NamedTuple):
 
 
 class MaskedLM(Objective):
-    """A batch has `input_ids` and `segment_ids` [rows, time]. For each term, such as `mask_5`, it
-    has `positions/TERM` and `labels/TERM` [groups, capacity]; positions count through a group's rows.
+    """A batch has `input_ids` and `segment_ids` [rows, time].
+
+    For each term, such as `mask_5`, it has `positions/TERM` and `labels/TERM` [groups, capacity].
+    Positions count through all the rows of a group.
     """
 
     def __init__(self, config: ObjectiveConfig, model: Model, special: SpecialTokens) -> None:

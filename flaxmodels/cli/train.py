@@ -1,0 +1,75 @@
+"""The commands that train: `train`, `tokenize` and `plan`."""
+
+import dataclasses
+import functools
+from typing import Annotated
+
+import typer
+
+from flaxmodels.cli.output import JsonFlag, print_json, printable
+
+Config = Annotated[
+    str, typer.Argument(help="A preset, such as tiny-mlm or ultrabert-150m, or a YAML file.")
+]
+Settings = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the config.")
+]
+
+
+def train(config: Config, settings: Settings = None, json: JsonFlag = False) -> None:
+    """Train a model into the folder out=DIR. The same command again resumes."""
+    from flaxmodels.configs.run_files import load_run_config
+
+    run_config = load_run_config(config, settings or ())  # A typo need not wait for JAX to load.
+    import flaxmodels.train
+
+    result = flaxmodels.train.train(run_config)
+    metrics = result.metrics
+    if json:
+        print_json({**metrics, "step": result.step, "export": result.export})
+    elif result.stopped_by:
+        print(f"Saved step {result.step} on {result.stopped_by.name}. The same command resumes.")
+    else:
+        if metrics.get("eval_loss") is not None:
+            loss, unigram = metrics["eval_loss"], metrics["unigram_loss"]
+            print(f"Held-out loss {loss:.3f}; unigram frequencies give {unigram:.3f}.")
+        print(printable(f"Exported step {result.step} to {result.export}."))
+    if result.stopped_by:
+        raise typer.Exit(128 + result.stopped_by)
+
+
+def tokenize(
+    inputs: Annotated[
+        list[str], typer.Argument(help="Files, folders or globs: text, JSON Lines or Parquet.")
+    ],
+    out: Annotated[str, typer.Option(help="The store's folder, which all shards share.")],
+    tokenizer: Annotated[str, typer.Option(help="A hub id, or a model's or run's folder.")],
+    text_field: Annotated[str, typer.Option(help="The field that holds a record's text.")] = "text",
+    shard: Annotated[int, typer.Option(help="Which shard this job writes, from 0.")] = 0,
+    shards: Annotated[int, typer.Option(min=1, help="How many jobs share the work.")] = 1,
+    json: JsonFlag = False,
+) -> None:
+    """Write documents as a token store in Megatron's .bin/.idx format."""
+    from rich import console, progress
+
+    import flaxmodels.train
+
+    screen = console.Console(stderr=True)
+    columns = progress.SpinnerColumn(), "{task.completed:,} tokens", progress.TimeElapsedColumn()
+    with progress.Progress(
+        *columns, console=screen, transient=True, disable=not screen.is_terminal
+    ) as bar:
+        count = functools.partial(bar.advance, bar.add_task("", total=None))
+        made = flaxmodels.train.tokenize(
+            inputs,
+            out,
+            tokenizer,
+            text_field=text_field,
+            shard=shard,
+            shards=shards,
+            on_tokens=count,
+        )
+    if json:
+        print_json(dataclasses.asdict(made))
+    else:
+        print(printable(f"{made.store}: {made.documents:,} documents, {made.tokens:,} tokens."))

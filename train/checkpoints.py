@@ -1,0 +1,162 @@
+"""Checkpoints of a whole run, with Orbax: asynchronous, atomic, and checked when read."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import orbax.checkpoint as ocp
+from etils import epath
+
+from flaxmodels.configs.errors import UserError
+from flaxmodels.configs.run import CheckpointConfig
+from flaxmodels.convert.folders import ORBAX_PARAMS
+from flaxmodels.train.objectives.base import AUXILIARY, exported
+from flaxmodels.train.step import TrainState
+
+_RECORD, _TRAINING = "run", "training"
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """What a checkpoint holds beside its arrays.
+
+    Attributes:
+        step: how many batches the run has seen.
+        rows: how many rows of the stream it has used, which is its position in the data.
+        tokens: the size of each source, to notice one that has changed.
+        settings: the run's config, by dotted key.
+        checksum: of all the arrays.
+    """
+
+    step: int
+    rows: int
+    tokens: list[int]
+    settings: dict[str, Any]
+    checksum: int = 0
+
+
+def kept_steps(directory: epath.Path) -> list[int]:
+    """The steps whose saves finished, in order."""
+    names = [path.name for path in directory.iterdir()] if directory.exists() else []
+    steps = sorted(int(name) for name in names if name.isdecimal())
+    return [step for step in steps if ocp.utils.is_checkpoint_finalized(directory / str(step))]
+
+
+def read_record(checkpoint: epath.Path) -> Record:
+    with _explaining_damage(checkpoint):
+        record = Record(**json.loads((checkpoint / _RECORD / "metadata").read_bytes()))
+        if str(record.step) != checkpoint.name:
+            raise ValueError(f"it holds step {record.step}")
+    return record
+
+
+def restore(checkpoint: epath.Path, like: TrainState) -> TrainState:
+    """The saved state, sharded as the abstract state `like` is. `frozen` is left as in `like`."""
+    request = {name: ocp.args.StandardRestore(tree) for name, tree in _items(like).items()}
+    expected = read_record(checkpoint).checksum
+    with (
+        _explaining_damage(checkpoint),
+        ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as reader,
+    ):
+        items = dict(reader.restore(checkpoint, args=ocp.args.Composite(**request)).items())
+        if int(_checksum(items)) != expected:
+            raise ValueError("its arrays are not those that were saved")
+    training = items[_TRAINING]
+    params = items[ORBAX_PARAMS] | (
+        {AUXILIARY: training[AUXILIARY]} if AUXILIARY in training else {}
+    )
+    return TrainState(training["step"], params, training["optimizer"], like.frozen)
+
+
+class Saver:
+    """Saves in the background. An old step is deleted only once a newer one is whole."""
+
+    def __init__(self, directory: epath.Path, config: CheckpointConfig) -> None:
+        self._directory = directory
+        policies = ocp.checkpoint_managers
+        kept: list[Any] = [policies.LatestN(config.keep)]
+        if config.keep_every:
+            kept.append(policies.EveryNSteps(config.keep_every))
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=policies.AnyPreservationPolicy(kept),
+            cleanup_tmp_directories=True,
+            lightweight_initialize=True,
+            save_root_metadata=False,
+        )
+        self._manager = ocp.CheckpointManager(directory, options=options)
+
+    def save(self, state: TrainState, record: Record) -> None:
+        """Returns once the arrays are copied, so that the next step may donate them."""
+        items = _items(state)
+        record = dataclasses.replace(record, checksum=int(_checksum(items)))
+        request: dict[str, Any] = {name: ocp.args.StandardSave(x) for name, x in items.items()}
+        request[_RECORD] = ocp.args.JsonSave(dataclasses.asdict(record))
+        with self._explaining_failure():
+            self._manager.save(record.step, args=ocp.args.Composite(**request), force=True)
+
+    def check(self) -> None:
+        """Raises if a save has failed in the background."""
+        with self._explaining_failure():
+            self._manager.check_for_errors()
+
+    def wait(self) -> None:
+        with self._explaining_failure():
+            self._manager.wait_until_finished()
+
+    def close(self) -> None:
+        with self._explaining_failure():
+            self._manager.close()
+
+    @contextlib.contextmanager
+    def _explaining_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # TensorStore reports a full disk as a ValueError.
+            raise OSError(
+                f"Cannot save a checkpoint in {self._directory}: {_reason(error)}. "
+                f"{way_back(self._directory)}"
+            ) from error
+
+
+def way_back(directory: epath.Path) -> str:
+    """Tells the user of a run that has failed what is left of it."""
+    if steps := kept_steps(directory):
+        return f"Step {steps[-1]} is safe, and the same command resumes from it."
+    return "No step was saved yet."
+
+
+def _items(state: TrainState) -> dict[str, Any]:
+    """The model's weights are an item of their own, which `load` reads from an unfinished run."""
+    auxiliary = {AUXILIARY: state.params[AUXILIARY]} if AUXILIARY in state.params else {}
+    training = {"step": state.step, "optimizer": state.optimizer, **auxiliary}
+    return {ORBAX_PARAMS: exported(state.params), _TRAINING: training}
+
+
+@jax.jit
+def _checksum(tree: Any) -> jax.Array:
+    """A wrapping sum of the bits, which is the same on any mesh. Orbax itself checks no array."""
+    words = (jax.lax.bitcast_convert_type(leaf, jnp.uint32) for leaf in jax.tree.leaves(tree))
+    return sum((word.sum(dtype=jnp.uint32) for word in words), jnp.uint32(0))
+
+
+@contextlib.contextmanager
+def _explaining_damage(checkpoint: epath.Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Orbax wraps TensorStore's errors in this very type.
+        # The fault may pass, as a network's does, so the choice to go back is left to the user.
+        earlier = [step for step in kept_steps(checkpoint.parent) if step < int(checkpoint.name)]
+        advice = f" Move it away to go on from step {earlier[-1]}." if earlier else ""
+        raise UserError(
+            f"The checkpoint {checkpoint} is damaged or unreadable: {_reason(error)}.{advice}"
+        ) from error
+
+
+def _reason(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    return " ".join(str(error).partition(" [source locations")[0].split())[:400].rstrip(".")

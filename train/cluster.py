@@ -1,0 +1,99 @@
+"""Many hosts: joining them, work for one alone, and stopping them together."""
+
+import contextlib
+import dataclasses
+import math
+import signal
+import threading
+from collections.abc import Callable, Iterator
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from flaxmodels.configs.errors import UserError
+from flaxmodels.configs.run import RunConfig
+
+_MESSAGE_BYTES = 2048
+
+
+def join(config: RunConfig) -> None:
+    """Starts `jax.distributed` if the config asks for it."""
+    if not config.distributed or jax.distributed.is_initialized():
+        return
+    cluster = config.cluster
+    # With nothing left to find out, JAX need not ask a cloud's metadata server.
+    described = None not in dataclasses.astuple(cluster)
+    try:
+        jax.distributed.initialize(
+            cluster.coordinator,
+            cluster.processes,
+            cluster.process_id,
+            cluster_detection_method="deactivate" if described else None,
+        )
+    except ValueError as error:
+        raise UserError(
+            f"Cannot join the other hosts: {error} Set cluster.coordinator, cluster.processes and "
+            "cluster.process_id."
+        ) from error
+
+
+def mesh_axes(config: RunConfig, devices: int, heads: int) -> dict[str, int]:
+    """The axes that the config asks for. Devices that would get no row split the model instead."""
+    axes = dataclasses.asdict(config.mesh)
+    rows = config.batch_size // config.accumulation
+    spare = devices // math.gcd(devices, rows)
+    if set(axes.values()) == {-1} and rows < devices and heads % spare == 0:
+        axes["tensor"] = spare
+    return axes
+
+
+def is_primary() -> bool:
+    return jax.process_index() == 0
+
+
+def on_primary(work: Callable[[], object]) -> None:
+    """Does `work` on host 0 while the others wait. If it fails, they all do."""
+    if jax.process_count() == 1:
+        work()
+        return
+    # Connections are made now, since making them waits less patiently than using them.
+    multihost_utils.sync_global_devices("on_primary")
+    failure = ""
+    try:
+        if is_primary():
+            work()
+    except Exception as error:
+        failure = str(error) or repr(error)
+        raise
+    finally:
+        sent = failure.encode()[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0")
+        received = multihost_utils.broadcast_one_to_all(np.frombuffer(sent, np.uint8))
+    if failure := received.astype(np.uint8).tobytes().rstrip(b"\0").decode(errors="ignore"):
+        raise UserError(f"On host 0: {failure}")
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[Callable[[int], signal.Signals | None]]:
+    """Gives a function to call at every step. It returns a signal on all hosts at the same step."""
+    if jax.process_count() > 1:
+        # jax.distributed has its own handler for SIGTERM, which tells the other hosts.
+        reached = multihost_utils.reached_preemption_sync_point
+        yield lambda step: signal.SIGTERM if reached(step) else None
+        return
+
+    received: list[signal.Signals] = []
+    may_handle = threading.current_thread() is threading.main_thread()
+    handled = (signal.SIGTERM, signal.SIGINT) if may_handle else ()
+
+    def note(number: int, frame: object) -> None:
+        if received and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        received.append(signal.Signals(number))
+
+    earlier = {number: signal.signal(number, note) for number in handled}
+    try:
+        yield lambda step: received[0] if received else None
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -1,0 +1,169 @@
+"""Settles a new run's model, tokenizer and token stores in its folder, and reads them back."""
+
+import json
+import logging
+import os
+from collections.abc import Iterator
+
+import jax
+from etils import epath
+
+from flaxmodels.configs import ModelConfig, config_from_dict
+from flaxmodels.configs.errors import UserError
+from flaxmodels.configs.run import RunConfig
+from flaxmodels.convert.folders import CONFIG, json_bytes, open_folder
+from flaxmodels.convert.staging import staged_folder
+from flaxmodels.models import model_class, param_shapes
+from flaxmodels.tokenizer import Tokenizer
+from flaxmodels.train.data import manifest, python_docs
+from flaxmodels.train.data.bpe import train_tokenizer
+from flaxmodels.train.data.documents import read_pieces
+from flaxmodels.train.data.files import write_file
+from flaxmodels.train.data.rows import Rows
+from flaxmodels.train.data.sources import Source, find_source, open_stores
+from flaxmodels.train.data.stream import Corpus
+from flaxmodels.train.data.tokenizing import tokenize
+from flaxmodels.train.objectives import MODEL_HEADS, SpecialTokens
+from flaxmodels.train.run_folder import RunFolder
+from flaxmodels.train.start import Start
+from flaxmodels.train.step import model_config
+
+_logger = logging.getLogger(__name__)
+
+# Above this, accelerators would stand idle for minutes while one host tokenizes.
+_MOST_TEXT_BYTES = 1 << 30
+_TOKENIZER_SAMPLE_CHARACTERS = 10_000_000
+
+
+def prepare(config: RunConfig, run: RunFolder, branch: Start | None) -> None:
+    """Writes `model/` and `tokenized/`, in place of those of an attempt that saved no step."""
+    for folder in (run.model, run.tokenized):
+        folder.rmtree(missing_ok=True)
+    run.tokenized.mkdir(parents=True, exist_ok=True)
+    origin = os.fspath(branch.run.model) if branch else config.init
+    started = _read_config(origin) if origin else None
+    model = model_config(config, started)
+    if started:
+        _check_same_weights(config, started, model)
+    if config.data.length > model.max_position_embeddings:
+        raise UserError(
+            f"data.length={config.data.length} is above the model's max_position_embeddings, "
+            f"{model.max_position_embeddings}."
+        )
+
+    training = [_source(patterns, run) for patterns, _ in config.data.train_sources]
+    sources = {f"train-{number}": source for number, source in enumerate(training)}
+    if config.data.eval:
+        sources["eval"] = _source(config.data.eval_patterns, run)
+    tokenizer = _tokenizer(config, origin, training, model.vocab_size)
+    special_tokens(tokenizer)
+    model = _fitted(model, tokenizer, config, is_new=started is None)
+
+    stores = {}
+    for name, source in sources.items():
+        stores[name] = [os.fspath(path) for path in source.stores]
+        if source.documents:
+            options = {"text_field": config.data.text_field}
+            made = tokenize(source.documents, run.tokenized / name, tokenizer, **options)
+            stores[name].append(f"{name}/{epath.Path(made.store).name}.bin")
+    write_file(run.sources, json_bytes(stores))
+    with staged_folder(run.model, {**tokenizer.files(), CONFIG: json_bytes(model.to_dict())}):
+        pass
+
+
+def read_model(run: RunFolder) -> tuple[ModelConfig, Tokenizer]:
+    return _read_config(os.fspath(run.model)), Tokenizer.load(run.model)
+
+
+def special_tokens(tokenizer: Tokenizer) -> SpecialTokens:
+    bos_id = tokenizer.cls_token_id if tokenizer.bos_token is None else tokenizer.bos_token_id
+    if bos_id is None or tokenizer.mask_token_id is None:
+        raise UserError("The tokenizer needs a mask_token, and a bos_token or cls_token.")
+    return SpecialTokens(bos_id, tokenizer.mask_token_id, tuple(tokenizer.all_special_ids))
+
+
+def open_corpus(config: RunConfig, run: RunFolder, tokenizer: Tokenizer) -> Corpus:
+    stores = json.loads(run.sources.read_bytes())
+    fingerprint, bos_id = manifest.fingerprint(tokenizer), special_tokens(tokenizer).bos_id
+
+    def rows(name: str) -> Rows:
+        # The run's own stores are listed by relative paths, so that its folder can move.
+        opened = open_stores([run.tokenized / path for path in stores[name]], fingerprint)
+        found = Rows(opened, config.data.length, bos_id, len(tokenizer))
+        if not found:
+            patterns = config.data.eval if name == "eval" else config.data.train
+            raise UserError(f"A source has no text in it: {patterns}.")
+        return found
+
+    weights = [weight for _, weight in config.data.train_sources]
+    training = [(rows(f"train-{number}"), weight) for number, weight in enumerate(weights)]
+    held_out = rows("eval") if "eval" in stores else None
+    return Corpus(training, config.seed, held_out, config.data.holdout)
+
+
+def _read_config(source: str) -> ModelConfig:
+    return config_from_dict(open_folder(source).read_json(CONFIG))
+
+
+def _check_same_weights(config: RunConfig, started: ModelConfig, model: ModelConfig) -> None:
+    def shapes(each: ModelConfig) -> object:
+        tree = param_shapes(model_class(each, MODEL_HEADS[config.objective.name])(each))
+        return jax.tree.map(lambda leaf: leaf.shape, tree)
+
+    if started != model and shapes(started) != shapes(model):
+        before, after = started.to_dict(), model.to_dict()
+        keys = [f"model.{key}" for key in config.model if before.get(key) != after.get(key)]
+        raise UserError(f"The weights to start from do not fit {', '.join(keys)}.")
+
+
+def _source(patterns: list[str], run: RunFolder) -> Source:
+    source = find_source([each for each in patterns if each != python_docs.NAME], run.root)
+    if python_docs.NAME in patterns:
+        source.documents.append(run.tokenized / f"{python_docs.NAME}.jsonl")
+        write_file(source.documents[-1], python_docs.json_lines())
+    if sum(path.stat().length for path in source.documents) > _MOST_TEXT_BYTES:
+        raise UserError(
+            f"{', '.join(patterns)} is over 1 GiB. Run `flaxmodels tokenize` on it, and train on "
+            "the store."
+        )
+    return source
+
+
+def _tokenizer(
+    config: RunConfig, origin: str | None, training: list[Source], vocab_size: int
+) -> Tokenizer:
+    if source := config.tokenizer or origin:
+        return Tokenizer.load(source)
+    if any(each.stores for each in training):
+        raise UserError("data.train has token stores: set tokenizer to the one that made them.")
+    files = [path for each in training for path in each.documents]
+
+    def sample() -> Iterator[str]:
+        left = _TOKENIZER_SAMPLE_CHARACTERS
+        for number, path in enumerate(files):
+            goal = left - left // (len(files) - number)
+            for text, _ in read_pieces(path, config.data.text_field):
+                yield text
+                if (left := left - len(text)) <= goal:
+                    break
+
+    _logger.info("Learning a tokenizer of up to %d tokens from the text.", vocab_size)
+    return train_tokenizer(sample(), vocab_size)
+
+
+def _fitted(
+    model: ModelConfig, tokenizer: Tokenizer, config: RunConfig, is_new: bool
+) -> ModelConfig:
+    """A new model takes its vocabulary's size and special ids from the tokenizer."""
+    changes = {"architectures": [model_class(model, MODEL_HEADS[config.objective.name]).__name__]}
+    if is_new:
+        names = [key for key in model.to_dict() if key.endswith("_token_id")]
+        ids = {name: getattr(tokenizer, name) for name in names if name not in config.model}
+        # A table larger than a given tokenizer is padding for speed, which the user has asked for.
+        padded = model.vocab_size if config.tokenizer and "vocab_size" in config.model else 0
+        return model.replace(**changes, **ids, vocab_size=max(len(tokenizer), padded))
+    if len(tokenizer) > model.vocab_size:
+        raise UserError(
+            f"The tokenizer has {len(tokenizer)} tokens, and the model only {model.vocab_size}."
+        )
+    return model.replace(**changes)
