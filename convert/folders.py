@@ -194,7 +194,7 @@ def open_folder(source: str | os.PathLike[str], **hub_options: Any) -> Folder:
         check_version(str(source), at(root).read_json(RUN_FILE).get("version"), RUN_VERSION)
         model, params = _run_model(root)
     folder = at(model)
-    if params.is_dir():
+    if (params / "_METADATA").exists():
         folder.orbax_params = at(params)
     return folder
 
@@ -238,7 +238,10 @@ def as_path(location: str | os.PathLike[str]) -> epath.Path:
     """A local path with `~` expanded, or a bucket's."""
     if not os.fspath(location):
         raise UserError("The name of the folder is empty.")
-    return epath.Path(location).expanduser()
+    path = epath.Path(location).expanduser()
+    if "://" in os.fspath(location) and not in_bucket(path):
+        raise UserError(f"{location} is a URL. Give a folder, a gs:// path or a hub id.")
+    return path
 
 
 def in_bucket(path: epath.Path) -> bool:

@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from flaxmodels.configs.errors import UserError, check_choice
+from flaxmodels.configs.fields import Size, checked
 from flaxmodels.convert.folders import CONFIG, Folder
 from flaxmodels.convert.tensors import PICKLE, SAFETENSORS
 
@@ -36,11 +37,14 @@ class EmbeddingConfig:
     normalize: bool = False
     prompts: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
     default_prompt_name: str | None = None
-    max_seq_length: int | None = None
+    max_seq_length: Size | None = None
     do_lower_case: bool = False
-    truncate_dim: int | None = None
+    truncate_dim: Size | None = None
 
     def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = checked(field.name, getattr(self, field.name), field.type)
+            object.__setattr__(self, field.name, value)
         for mode in self.pooling:
             check_choice("pooling", mode, POOLING_FLAGS)
 
@@ -84,7 +88,7 @@ def embedding_config(files: Mapping[str, bytes]) -> EmbeddingConfig:
     flagged = [mode for mode, flag in POOLING_FLAGS.items() if pooling.get(flag)]
     modes = pooling.get("pooling_mode") or flagged or "mean"
     return EmbeddingConfig(
-        pooling=(modes,) if isinstance(modes, str) else tuple(modes),
+        pooling=(modes,) if isinstance(modes, str) else modes,
         include_prompt=pooling.get("include_prompt", True),
         normalize="Normalize" in kinds,
         prompts=model.get("prompts") or {},

@@ -12,7 +12,6 @@ import typer
 import flaxmodels
 from flaxmodels.cli import convert, pipelines, train
 from flaxmodels.cli.output import printable
-from flaxmodels.configs.errors import UserError
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -70,6 +69,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a command and exits: with 2 for a user's mistake, with 1 if the system refuses."""
     try:
         app(arguments, prog_name="flaxmodels")
-    except (UserError, OSError) as error:
+    except (ValueError, OSError) as error:  # Naming UserError here would slow --help down.
+        if not isinstance(error, flaxmodels.UserError | OSError):
+            raise
         print(f"Error: {printable(str(error))}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, UserError) else 1)
+        sys.exit(2 if isinstance(error, flaxmodels.UserError) else 1)

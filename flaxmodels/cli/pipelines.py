@@ -11,7 +11,6 @@ import typer
 import flaxmodels as fm
 from flaxmodels.cli import options
 from flaxmodels.cli.output import JsonFlag, print_json, print_json_list, printable
-from flaxmodels.configs.errors import UserError
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +81,7 @@ def embed(
     from flaxmodels import npy
 
     if per_token and (out or prompt_name or prompt or normalize):
-        raise UserError("--per-token takes no --out, --prompt, --prompt-name or --normalize.")
+        raise fm.UserError("--per-token takes no --out, --prompt, --prompt-name or --normalize.")
     if out:
         npy.check_destination(out, overwrite)
     inputs = _inputs(texts, file)
@@ -118,7 +117,7 @@ def _pipeline(task: str, model: str, dtype: str | None, revision: str | None) ->
 
 def _inputs(texts: list[str] | None, file: str | None) -> Iterable[str]:
     if bool(texts) == (file is not None):
-        raise UserError("Give texts or --file, and only one of the two.")
+        raise fm.UserError("Give texts or --file, and only one of the two.")
     if file is None:
         return texts or []
     lines = _filled_lines(file)
@@ -137,7 +136,7 @@ def _filled_lines(file: str) -> Iterator[str]:
         else:
             blank += 1
     if not filled:
-        raise UserError(f"{'Standard input' if file == '-' else file} holds no text.")
+        raise fm.UserError(f"{'Standard input' if file == '-' else file} holds no text.")
     if blank:
         logger.info(f"Blank lines skipped: {blank}.")
 

@@ -97,6 +97,8 @@ class LoadedModel:
             needed = count_segments(arrays["segment_ids"])
             if static.setdefault("num_segments", needed) < needed:
                 raise UserError(f"num_segments is {num_segments}, but a row holds {needed} texts.")
+        elif num_segments is not None:
+            raise UserError("num_segments is for a sequence head that is given segment_ids.")
         length = inputs.tokens_shape(arrays)[1]
         bucket = bucket_length(length)
         with self.under_mesh():

@@ -12,6 +12,7 @@ from jax.sharding import AxisType, Mesh
 from jax.typing import DTypeLike
 
 from flaxmodels import models, sharding
+from flaxmodels.attention import backends
 from flaxmodels.configs import ModelConfig, config_from_dict
 from flaxmodels.configs.errors import UserError, check_choice
 from flaxmodels.convert import sentence_transformers, staging, tensors
@@ -57,6 +58,7 @@ def load(
             other keyword overrides a key of the config, as `num_labels=3` does.
     """
     check_choice("head", head, (None, *models.HEADS))
+    check_choice("attention", attention, backends.NAMES)
     dtype, mesh = _dtype_name(dtype), _full_mesh(mesh)
     hub_options = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
     if isinstance(source, Mapping):

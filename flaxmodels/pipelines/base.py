@@ -18,6 +18,7 @@ from flaxmodels.models import Model
 from flaxmodels.models.heads import TaskModel
 from flaxmodels.pipelines.packing import Batch, pack
 from flaxmodels.pipelines.progress import progress_bar
+from flaxmodels.tokenizer.tokenizer import check_text
 
 logger = logging.getLogger(__name__)
 
@@ -151,8 +152,7 @@ def _windows(texts: Iterable[str], batch_tokens: int) -> Iterator[tuple[int, lis
     window: list[str] = []
     first = tokens = 0
     for index, text in enumerate(texts):
-        if not isinstance(text, str):
-            raise UserError(f"Text {index + 1} must be a string, not {type(text).__name__}.")
+        check_text(text, index + 1)
         if tokens >= _WINDOW_BATCHES * batch_tokens:
             yield first, window
             window, first, tokens = [], index, 0

@@ -36,7 +36,7 @@ class _SpecialToken:
 
     def __get__(self, tokenizer: "Tokenizer", owner: type) -> str | None:
         token = tokenizer.config.get(self._name)
-        return token["content"] if isinstance(token, dict) else token
+        return token.get("content") if isinstance(token, dict) else token
 
     def __set__(self, tokenizer: "Tokenizer", token: str | None) -> None:
         tokenizer.config[self._name] = token
@@ -78,7 +78,7 @@ class Tokenizer:
         self.config = {"tokenizer_class": "PreTrainedTokenizerFast", **config}
         self._backend = Backend(definition)
         for name, token in self.special_tokens_map.items():
-            if self.convert_tokens_to_ids(token) is None:
+            if not isinstance(token, str) or self.convert_tokens_to_ids(token) is None:
                 raise UserError(f"The {name} {token!r} is not in the tokenizer's vocabulary.")
 
     @classmethod
@@ -233,7 +233,10 @@ class Tokenizer:
         try:
             encodings = self._backend.encode(inputs, add_special_tokens, split_special_tokens, cut)
         except Exception as error:  # 0.23 raises no narrower type
-            raise UserError(_bad_input(inputs) or f"Cannot tokenize: {error}") from error
+            for number, item in enumerate(inputs, 1):
+                for text in item if isinstance(item, tuple) and len(item) == 2 else [item]:
+                    check_text(text, number)
+            raise UserError(f"Cannot tokenize: {error}") from error
         rows = [encoding.ids for encoding in encodings]
         if cut and any(len(row) > cut.max_length for row in rows):
             raise UserError(f"max_length={cut.max_length} leaves no room for the special tokens.")
@@ -320,14 +323,13 @@ def _inputs(text: Any, text_pair: Any) -> list[Any]:
     return list(zip(texts, text_pair, strict=True))
 
 
-def _bad_input(inputs: Sequence[Any]) -> str | None:
-    for index, item in enumerate(inputs):
-        for text in item if isinstance(item, tuple) and len(item) == 2 else [item]:
-            if not isinstance(text, str):
-                return f"Text {index + 1} must be a string, not {type(text).__name__}."
-            if text.encode(errors="replace").decode() != text:
-                return f"Text {index + 1} is not valid Unicode: it holds a lone surrogate."
-    return None
+def check_text(text: Any, number: int) -> None:
+    if not isinstance(text, str):
+        raise UserError(f"Text {number} must be a string, not {type(text).__name__}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UserError(f"Text {number} is not valid Unicode: {error.reason}.") from None
 
 
 def _padded(row: list[int], length: int, fill: Any, side: str) -> list[int]:

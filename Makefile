@@ -1,0 +1,51 @@
+# Every target sets up what it needs, in a .venv* folder of its own.
+
+PYTHON ?= python3
+# The newest jax needs Python 3.12.
+NEWER_PYTHON ?= $(shell .ci/newer-python)
+INSTALL = -m pip install --quiet --no-compile
+PYTEST = .venv/bin/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
+# These compile for H100s, which takes the CUDA build of jax but no GPU.
+H100_TESTS = tests/attention/test_h100_compile.py
+
+.PHONY: demo test test-all lint wheel-check
+
+demo: .venv-demo/ready
+	PATH="$(CURDIR)/.venv-demo/bin:$$PATH" .ci/demo runs/demo
+
+test: .venv/ready
+	$(PYTEST) -m "not slow"
+
+# The slow tests run one at a time: some hold a full-size model twice.
+test-all: test .venv-cuda/ready
+	.venv/bin/pytest -m slow
+	JAX_PLATFORMS=cpu .venv-cuda/bin/pytest -m slow $(H100_TESTS)
+
+# mypy does not follow setup.cfg's mapping of folders, so it reads an installed copy.
+lint: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	rm -rf build/lib build/typed
+	.venv/bin/python $(INSTALL) --no-deps --target build/typed .
+	cd build/typed && ../../.venv/bin/mypy --config-file ../../setup.cfg \
+		--cache-dir ../../.mypy_cache --package flaxmodels
+
+wheel-check:
+	.ci/wheel-check "$(NEWER_PYTHON)"
+
+# torch goes in first, or pip would pick another build to satisfy the packages that need it.
+.venv/ready: setup.cfg
+	$(PYTHON) -m venv .venv
+	.venv/bin/python $(INSTALL) torch==2.13.0
+	.venv/bin/python $(INSTALL) --editable '.[test]'
+	touch $@
+
+.venv-demo/ready: setup.cfg
+	$(or $(shell .ci/newer-python 2>/dev/null),$(PYTHON)) -m venv .venv-demo
+	.venv-demo/bin/python $(INSTALL) --editable .
+	touch $@
+
+.venv-cuda/ready: setup.cfg
+	"$(NEWER_PYTHON)" -m venv .venv-cuda
+	.venv-cuda/bin/python $(INSTALL) --editable . 'jax[cuda13]==0.11.2' hypothesis pytest
+	touch $@

@@ -1,0 +1,126 @@
+"""The command itself, and `convert`, `fill-mask` and `embed`."""
+
+import io
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import flaxmodels as fm
+from tests.checkpoints import assert_same_guesses, assert_same_params, run_command, tiny_loaded
+from tests.helpers import assert_close
+
+TEXTS = ["the sky is [MASK].", "[MASK] a [MASK]"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    tiny_loaded(num_hidden_layers=1).save(folder)
+    return folder
+
+
+def python(*arguments, **environment):
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith("JAX_")}
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=inherited | {"JAX_PLATFORMS": "cpu"} | environment,
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+
+
+def test_help_imports_nothing_heavy():
+    result = python("-X", "importtime", "-m", "flaxmodels", "--help")
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "fill-mask" in result.stdout
+    assert "typer" in imported
+    assert not imported & {"jax", "numpy", "tokenizers", "pydantic", "huggingface_hub"}
+
+
+def test_importing_every_name_changes_no_setting_and_needs_no_torch():
+    program = """
+import os, sys, jax
+before = dict(jax.config.values), dict(os.environ)
+from flaxmodels import *
+assert before[0].items() <= jax.config.values.items() and before[1] == os.environ
+print(UltrabertForMaskedLM.__name__, "torch" in sys.modules)
+"""
+    assert python("-c", program).stdout.split() == ["UltrabertForMaskedLM", "False"]
+
+
+def test_a_second_start_reuses_the_compilations(folder, tmp_path):
+    command = "-m", "flaxmodels", "fill-mask", folder, TEXTS[0]
+    settings = {"XDG_CACHE_HOME": str(tmp_path), "JAX_LOG_COMPILES": "1"}
+    first, second = (python(*command, **settings) for _ in range(2))
+    assert "cache hit for 'jit_encode'" not in first.stderr
+    assert "cache hit for 'jit_encode'" in second.stderr
+    assert first.stdout == second.stdout
+
+
+def test_fill_mask(folder, capsys):
+    expected = fm.pipeline("fill-mask", folder)(TEXTS, top_k=2)
+    for texts, wanted in ((TEXTS, expected), (TEXTS[:1], expected[0])):
+        status, output, _ = run_command(capsys, "fill-mask", folder, *texts, "--top-k=2", "--json")
+        assert status == 0
+        assert_same_guesses(json.loads(output), wanted, 1e-5)
+    lines = run_command(capsys, "fill-mask", folder, *TEXTS, "--target", " the")[1].splitlines()
+    assert lines[::2] == ["Text 1, mask 1:", "Text 2, mask 1:", "Text 2, mask 2:"]
+    assert lines[1].endswith("the  the sky is the.")
+    assert lines[3].endswith("[CLS] the a[MASK][SEP]")
+
+
+def test_embed(folder, tmp_path, capsys, monkeypatch):
+    expected = fm.pipeline("embedding", folder)(TEXTS)
+    assert_close(json.loads(run_command(capsys, "embed", folder, *TEXTS, "--json")[1]), expected)
+
+    data = f"\r\n{TEXTS[0]}\r\n \r\n{TEXTS[1]}".encode("utf-16")
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+    _, output, errors = run_command(capsys, "embed", folder, "--file", "-")
+    assert_close(np.loadtxt(io.StringIO(output)), expected)
+    assert "Blank lines skipped: 2" in errors
+
+    out = tmp_path / "vectors.npy"
+    assert run_command(capsys, "embed", folder, *TEXTS * 6, "--out", out)[0] == 0
+    assert run_command(capsys, "embed", folder, "other", "--out", out)[0] == 2
+    failing = "b" * 9, "--max-length=4", "--no-truncate", "--overwrite"
+    assert run_command(capsys, "embed", folder, *failing, "--out", out)[0] == 2
+    assert_close(np.load(out), np.tile(expected, (6, 1)))
+    assert list(tmp_path.iterdir()) == [out]
+
+    tokens = json.loads(run_command(capsys, "embed", folder, TEXTS[0], "--per-token")[1])
+    assert_close(np.mean(tokens, axis=1), expected[:1])
+
+
+def test_convert_goes_to_the_other_format(folder, tmp_path, capsys):
+    for source, format in ((folder, "orbax"), (tmp_path / "orbax", "transformers")):
+        output = run_command(capsys, "convert", source, tmp_path / format, "--json")[1]
+        assert json.loads(output) == {"folder": str(tmp_path / format), "format": format}
+        assert_same_params(fm.load(tmp_path / format), fm.load(folder))
+    assert (tmp_path / "transformers/model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["fill-mask", "./absent", "[MASK]"], "./absent is neither"),
+        (["fill-mask", "MODEL", "no mask"], "has no [MASK]"),
+        (["fill-mask", "MODEL"], "Give texts or --file"),
+        (["fill-mask", "MODEL", "[MASK]", "--top-k=0"], "--top-k"),
+        (["embed", "MODEL", "--file", "\x1b[2J[bold]"], r"Cannot read \x1b[2J[bold]"),
+        (["embed", "MODEL", "--file", os.devnull], "holds no text"),
+        (["embed", "MODEL", "a", "--out", "vectors.csv"], ".npy"),
+        (["embed", "MODEL", "a", "--dtype", "half"], "bfloat16"),
+        (["convert", "MODEL", "MODEL"], "earlier save"),
+        (["convert", "MODEL", "out", "--to", "onnx"], "orbax"),
+    ],
+)
+def test_a_mistake_gives_a_message_and_status_2(folder, capsys, arguments, message):
+    arguments = [folder if argument == "MODEL" else argument for argument in arguments]
+    status, output, errors = run_command(capsys, *arguments)
+    assert (status, output) == (2, "")
+    assert message in errors

@@ -1,0 +1,261 @@
+"""Where checkpoints lie, and what a save may and may not do to the place."""
+
+import json
+import os
+import shutil
+
+import orbax.checkpoint as ocp
+import pytest
+from etils.epath import backend
+from fsspec.implementations.memory import MemoryFileSystem
+
+import flaxmodels as fm
+from flaxmodels.convert import staging
+from flaxmodels.convert.folders import list_files, open_folder
+from flaxmodels.loading import loaded_model
+from tests.checkpoints import (
+    MODERNBERT,
+    assert_same_params,
+    edit_json,
+    published,
+    tiny_loaded,
+)
+
+FORMATS = ["transformers", "orbax"]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny_loaded()
+
+
+@pytest.fixture
+def saved(model, tmp_path):
+    model.save(tmp_path / "saved")
+    return tmp_path / "saved"
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    """Makes gs:// a file system in memory."""
+
+    class Bucket(MemoryFileSystem):
+        store, pseudo_dirs, cachable = {}, [""], False
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("gs://"))
+
+    monkeypatch.setattr(backend.fsspec_backend, "_get_filesystem", lambda name: Bucket())
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("head", ["none", "masked-lm"])
+def test_an_orbax_folder_is_plain_orbax_and_takes_another_head(tmp_path, head):
+    model = tiny_loaded("modernbert", head)
+    model.save(tmp_path, format="orbax")
+    loaded = fm.load(tmp_path)
+    assert_same_params(loaded, model)
+    assert loaded.tokenizer.definition == model.tokenizer.definition
+    loaded.params = ocp.StandardCheckpointer().restore(tmp_path / "params")
+    assert_same_params(loaded, model)
+    loaded.params = fm.load(tmp_path, head="token-classification").params["model"]
+    model.params = model.params.get("model", model.params)
+    assert_same_params(loaded, model)
+
+
+def test_an_orbax_folder_is_checked_against_its_config(model, tmp_path):
+    model.save(tmp_path, format="orbax")
+    with pytest.raises(fm.UserError, match=r"up_proj/kernel has the shape \[3, 32, 40\]"):
+        fm.load(tmp_path, intermediate_size=48)
+    for path in (tmp_path / "params").glob("ocdbt*/d/*"):
+        path.write_bytes(path.read_bytes()[:100])
+    with pytest.raises(fm.UserError, match="Cannot read the weights"):
+        fm.load(tmp_path)
+
+
+def test_a_run_gives_its_export_or_else_its_latest_step(model, tmp_path):
+    (tmp_path / "run.json").write_text('{"version": 1}')
+    with pytest.raises(fm.UserError, match="neither an export nor a checkpoint"):
+        fm.load(tmp_path)
+    latest, exported = tiny_loaded(seed=1), tiny_loaded(seed=2)
+    model.save(tmp_path / "checkpoints/9", format="orbax")
+    latest.save(tmp_path / "checkpoints/10", format="orbax")
+    shutil.copytree(tmp_path / "checkpoints/9", tmp_path / "model")
+    assert_same_params(fm.load(tmp_path), latest)
+    exported.save(tmp_path / "export")
+    assert_same_params(fm.load(tmp_path), exported)
+    edit_json(tmp_path / "run.json", version=2)
+    with pytest.raises(fm.UserError, match="Upgrade"):
+        fm.load(tmp_path)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_buckets(model, bucket, format):
+    model.save("gs://bucket/model", format=format)
+    assert_same_params(fm.load("gs://bucket/model"), model)
+    other = tiny_loaded(seed=1)
+    with pytest.raises(fm.UserError, match="earlier save"):
+        other.save("gs://bucket/model")
+    other.save("gs://bucket/model", overwrite=True)
+    assert_same_params(fm.load("gs://bucket/model"), other)
+
+
+def test_an_interrupted_upload_does_not_load_and_is_finished_by_the_next(
+    model, bucket, monkeypatch
+):
+    def copy_all_but_the_weights(source, target, copy=staging.copy_file):
+        if source.name == "model.safetensors":
+            raise OSError("connection lost")
+        copy(source, target)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="connection lost"):
+        patch.setattr(staging, "copy_file", copy_all_but_the_weights)
+        model.save("gs://bucket/model")
+    with pytest.raises(fm.UserError, match=r"no config\.json"):
+        fm.load("gs://bucket/model")
+    model.save("gs://bucket/model")
+    assert_same_params(fm.load("gs://bucket/model"), model)
+
+
+def test_hub_options_reach_the_hub_client(tmp_path):
+    commit = open_folder(published(MODERNBERT), cache_dir=tmp_path).path("config.json").parent.name
+    offline = {"cache_dir": tmp_path, "local_files_only": True}
+    folder = open_folder(MODERNBERT, revision=commit, **offline)
+    assert folder.read_json("config.json")["model_type"] == "modernbert"
+    assert not folder.has("model.safetensors")
+    with pytest.raises(fm.UserError, match="does not give its config"):
+        open_folder(MODERNBERT, revision="0" * 40, **offline)
+    (snapshot,) = tmp_path.glob("models--*/snapshots/*")
+    assert open_folder(snapshot).has("config.json")
+
+
+def test_a_later_format_is_refused(saved):
+    edit_json(saved / "flaxmodels.json", version=2)
+    with pytest.raises(fm.UserError, match=r"format version 2.*Upgrade"):
+        fm.load(saved)
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_foreign_files_are_never_replaced(model, saved, tmp_path, overwrite):
+    shutil.copytree(saved, tmp_path / "theirs")
+    (tmp_path / "theirs/flaxmodels.json").unlink()
+    (saved / "notes").mkdir()
+    (saved / "notes/mine.txt").write_text("keep me")
+    before = contents(tmp_path)
+    for destination in (saved, tmp_path / "theirs", tmp_path, saved / "notes/mine.txt"):
+        with pytest.raises(fm.UserError, match="Give a new folder"):
+            model.save(destination, overwrite=overwrite)
+    assert contents(tmp_path) == before
+
+
+def test_an_earlier_save_is_replaced_only_on_request_and_only_whole(model, saved, monkeypatch):
+    other, before = tiny_loaded(seed=1), contents(saved.parent)
+    with pytest.raises(fm.UserError, match="overwrite=True"):
+        other.save(saved)
+
+    def fill_the_disk(folder, tensors):
+        (folder / "model.safetensors").write_bytes(b"half")
+        raise OSError("No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(loaded_model, "write_safetensors", fill_the_disk)
+        other.save(saved, overwrite=True)
+    assert contents(saved.parent) == before
+
+    other.save(saved, format="orbax", overwrite=True)
+    assert_same_params(fm.load(saved), other)
+    assert os.listdir(saved.parent) == ["saved"]  # noqa: PTH208
+    assert not (saved / "model.safetensors").exists()
+
+
+def test_the_working_directory_is_filled_and_not_swapped(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model.save(".")
+    assert_same_params(fm.load("."), model)
+    modes = {(tmp_path / name).stat().st_mode for name in list_files(tmp_path)}
+    assert len(modes) == 1
+
+
+def test_parameters_that_do_not_fit_the_model_are_not_saved(model, tmp_path):
+    params = {name: tree for name, tree in model.params.items() if name != "decoder"}
+    with pytest.raises(fm.UserError, match="decoder/embedding is missing"):
+        fm.LoadedModel(model.model, params).save(tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("absolute", [False, True])
+def test_names_that_leave_the_folder_are_refused(saved, tmp_path, absolute):
+    outside = str(tmp_path / "outside") if absolute else "../outside"
+    shutil.copytree(saved, tmp_path / "outside")
+    (saved / "modules.json").write_text(json.dumps([{"path": outside, "type": "Pooling"}]))
+    with pytest.raises(fm.UserError, match="points outside"):
+        fm.load(saved)
+    (saved / "modules.json").unlink()
+
+    (saved / "model.safetensors").unlink()
+    index = {"weight_map": {"cls.weight": f"{outside}/model.safetensors"}}
+    (saved / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(fm.UserError, match="points outside"):
+        fm.load(saved)
+
+    (saved / "chat_template.jinja").symlink_to(f"{outside}/config.json")
+    with pytest.raises(fm.UserError, match=r"chat_template\.jinja.*points outside"):
+        fm.load(saved)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("config.json", b"{,}", "not valid JSON"),
+        ("config.json", b"[]", "must hold a JSON"),
+        ("config.json", b'{"model_type": "bert"}', "'bert'"),
+        ("model.safetensors", b"", "Cannot read model.safetensors"),
+        ("model.safetensors", b"version https://git-lfs", "git lfs pull"),
+        ("tokenizer.json", b"{}", "Cannot read tokenizer.json"),
+        ("tokenizer_config.json", b'{"mask_token": "<m>"}', "'<m>' is not in"),
+        ("tokenizer_config.json", b'{"mask_token": 3}', "mask_token"),
+        ("modules.json", b"[1]", "needs a path"),
+        ("flaxmodels.json", b"{}", "damaged"),
+    ],
+)
+def test_damaged_files_are_named(saved, name, content, message):
+    (saved / name).write_bytes(content)
+    with pytest.raises(fm.UserError, match=message):
+        fm.load(saved)
+
+
+def test_json_files_saved_on_windows(model, saved):
+    for path in saved.glob("*.json"):
+        path.write_text(path.read_text("utf-8"), "utf-8-sig", newline="\r\n")
+    assert_same_params(fm.load(saved), model)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"head": "mlm"}, "masked-lm"),
+        ({"dtype": "int8"}, "bfloat16"),
+        ({"num_label": 3}, "Did you mean num_labels"),
+        ({"revision": "main"}, "is a folder"),
+        ({"attention": "flash"}, "xla"),
+    ],
+)
+def test_bad_options(saved, options, message):
+    with pytest.raises(fm.UserError, match=message):
+        fm.load(saved, **options)
+
+
+def test_bad_sources(saved):
+    for source, message in [
+        (saved / "absent", "neither a folder nor a hub id"),
+        (saved / "config.json", "is a file"),
+        (saved.parent, r"no config\.json"),
+        ({}, "pass config"),
+        (None, "NoneType"),
+    ]:
+        with pytest.raises(fm.UserError, match=message):
+            fm.load(source)

@@ -1,0 +1,109 @@
+"""`m(...)`: the module's own results, checked, with few compilations, on any mesh."""
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec
+
+import flaxmodels as fm
+from flaxmodels.models import HEADS
+from tests.checkpoints import assert_same_params, counting_compilations, tiny_loaded
+from tests.helpers import assert_close, tiny_batch
+
+IDS = tiny_batch((11, 11))["input_ids"]
+TARGETS = {
+    "none": {"output_hidden_states": True, "output_attentions": True},
+    "masked-lm": {"labels": np.where(IDS % 2, IDS, -100)},
+    "sequence-classification": {
+        "segment_ids": np.array([[1] * 5 + [2] * 6, [1] * 9 + [0] * 2]),
+        "labels": np.array([[0, 1], [1, -100]]),
+    },
+    "token-classification": {"labels": IDS % 2, "position_ids": 2 * np.arange(11)[None]},
+    "question-answering": {
+        "start_positions": np.array([3, 12]),
+        "end_positions": np.array([4, 99]),
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny_loaded(max_position_embeddings=64)
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_padding_to_a_bucket_changes_no_output(head):
+    m = tiny_loaded(head=head, num_hidden_layers=1, classifier_pooling="mean")
+    inputs = {"input_ids": IDS, **TARGETS[head]}
+    expected = jax.jit(lambda params: m.model.apply({"params": params}, **inputs))(m.params)
+    jax.tree.map(assert_close, m(**inputs), expected)
+
+
+def test_lengths_share_compilations(model):
+    with counting_compilations() as compilations:
+        for length in range(5, 61):
+            assert model([[7] * length], [[1] * length]).logits.shape == (1, length, 61)
+    assert 0 < len(compilations) <= 3
+
+
+def test_embeddings_in_place_of_ids_and_under_the_users_own_jit(model):
+    expected = model(IDS).logits
+    table = model.params["model"]["embed_tokens"]["embedding"]
+    assert_close(model(inputs_embeds=table[IDS]).logits, expected)
+    assert_close(jax.jit(lambda ids: model(ids).logits)(IDS), expected)
+
+
+@pytest.mark.parametrize("format", ["transformers", "orbax"])
+def test_a_mesh_shards_the_weights_and_changes_nothing(model, tmp_path, format):
+    model.save(tmp_path / "whole", format=format)
+    mesh = jax.make_mesh((2, 2), ("fsdp", "tensor"), devices=jax.devices("cpu")[:4])
+    sharded = fm.load(tmp_path / "whole", mesh=mesh)
+    kernel = sharded.params["model"]["layers"]["mlp"]["up_proj"]["kernel"]
+    assert kernel.sharding.spec == PartitionSpec(None, "fsdp", "tensor")
+    assert kernel.addressable_shards[0].data.shape == (3, 16, 20)
+    assert_close(sharded(IDS).logits, model(IDS).logits)
+    sharded.save(tmp_path / "gathered", format=format)
+    assert_same_params(fm.load(tmp_path / "gathered"), model)
+
+
+def test_loaded_weights_can_be_donated(model, tmp_path):
+    model.save(tmp_path)
+    loaded = fm.load(tmp_path)
+    same = jax.jit(lambda tree: jax.tree.map(lambda leaf: 1 * leaf, tree), donate_argnums=0)
+    loaded.params = same(loaded.params)
+    assert_same_params(loaded, model)
+
+
+def test_only_a_text_must_fit_the_limit_and_not_its_row(model):
+    ids = np.full((1, 128), 7)
+    packed = model(ids, segment_ids=[[1] * 64 + [2] * 64]).logits
+    assert_close(packed[:, 64:], packed[:, :64])
+    with pytest.raises(fm.UserError, match="65 tokens, and the model takes 64"):
+        model(ids, segment_ids=[[1] * 63 + [2] * 65])
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ({}, "either input_ids or inputs_embeds"),
+        ({"input_ids": [[1, 61]]}, r"input_ids\[0, 1\] is 61, outside 0 to 60"),
+        ({"input_ids": [[-1]]}, "is -1"),
+        ({"input_ids": [[2**32 + 1]]}, "is 4294967297"),
+        ({"input_ids": [[1.0]]}, "integers"),
+        ({"input_ids": "Hello"}, "tokenizer"),
+        ({"input_ids": [1, 2]}, r"\[batch, time\], not \[2\]"),
+        ({"input_ids": [[]]}, "non-empty"),
+        ({"input_ids": [[1, 2], [3]]}, "differ in length"),
+        ({"input_ids": [[1] * 65]}, "65 tokens"),
+        ({"inputs_embeds": np.ones((1, 2, 3))}, r"\[batch, time, 32\]"),
+        ({"input_ids": [[1, 2]], "attention_mask": [[1]]}, r"shape \[1, 2\]"),
+        ({"input_ids": [[1, 2]], "attention_mask": [[0, -1e9]]}, "0 and 1"),
+        ({"input_ids": [[1, 2]], "position_ids": [[0, 64]]}, "position_ids"),
+        ({"input_ids": [[1, 2]], "labels": [[-100, 61]]}, r"labels\[0, 1\] is 61"),
+        ({"input_ids": [[1, 2]], "token_type_ids": [[0, 0]]}, "not token_type_ids"),
+        ({"input_ids": [[1, 2]], "num_segments": 2}, "num_segments"),
+    ],
+)
+def test_bad_input(model, inputs, message):
+    with pytest.raises(fm.UserError, match=message):
+        model(**inputs)

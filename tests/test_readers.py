@@ -1,0 +1,60 @@
+import io
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from flaxmodels import UserError, readers
+
+LINES = ["Déjà vu at the café, she said.", "", "It costs 5 € — “naïve”, isn't it?", "  The end"]
+
+
+def lines_of(data):
+    return list(readers.decode_lines(io.BytesIO(data), "notes.txt"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("ends_the_last", [True, False])
+def test_files_as_people_save_them(tmp_path, encoding, line_end, ends_the_last):
+    path = tmp_path / "notes.txt"
+    path.write_bytes((line_end.join(LINES) + line_end * ends_the_last).encode(encoding))
+    assert list(readers.read_lines(path)) == LINES
+
+
+@settings(derandomize=True, deadline=None)
+@given(
+    lines=st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\r\n\ufeff\0"))),
+    block_bytes=st.sampled_from([16, 20, 64]),
+)
+def test_utf8_is_read_exactly_wherever_the_blocks_end(lines, block_bytes):
+    lines = ["Plain words. 中文", *lines]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(readers, "_BLOCK_BYTES", block_bytes)
+        assert lines_of("".join(f"{line}\r\n" for line in lines).encode()) == lines
+
+
+def test_a_late_byte_of_another_encoding_is_reported_with_its_line(monkeypatch):
+    monkeypatch.setattr(readers, "_BLOCK_BYTES", 64)
+    with pytest.raises(UserError, match=r"notes\.txt, line 31"):
+        lines_of(b"a plain line\n" * 30 + "café\n".encode("latin-1"))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [bytes(range(256)) * 8, "Съешь же ещё этих мягких французских булок.\n".encode("cp1251") * 9],
+)
+def test_what_cannot_be_decoded_is_refused(data):
+    with pytest.raises(UserError, match="Save it as UTF-8"):
+        lines_of(data)
+
+
+def test_a_missing_file_and_a_folder_are_named(tmp_path):
+    for path in (tmp_path / "absent.txt", tmp_path):
+        with pytest.raises(UserError, match=path.name):
+            list(readers.read_lines(path))
+
+
+def test_a_latin1_book(shared):
+    path = shared / "data/gutenberg/sherlock_holmes.txt"
+    assert list(readers.read_lines(path)) == path.read_text("latin-1").splitlines()

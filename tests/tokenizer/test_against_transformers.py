@@ -1,0 +1,77 @@
+import hashlib
+import shutil
+
+import pytest
+import tokenizers
+
+import flaxmodels as fm
+from tests.checkpoints import MODERNBERT, SMOLLM2, published, tiny_tokenizer, ultrabert_tokenizer
+
+transformers = pytest.importorskip("transformers")
+
+TEXTS = ["The sky is [MASK].", "The sky is <|mask|>.", " naïve 中文 🙂\r\n in 2024,  12", ""]
+
+
+@pytest.fixture(scope="module", params=["modernbert", "ultrabert", "built"])
+def pair(request, tmp_path_factory):
+    """Our tokenizer, and what AutoTokenizer makes of the same files."""
+    source = tmp_path_factory.mktemp("tokenizer")
+    if request.param == "modernbert":
+        source = published(MODERNBERT)
+    elif request.param == "ultrabert":
+        ultrabert_tokenizer().save(source)
+    else:
+        tiny = tiny_tokenizer()
+        fm.Tokenizer(tokenizers.Tokenizer.from_str(tiny.definition), **tiny.config).save(source)
+    return fm.Tokenizer.load(source), transformers.AutoTokenizer.from_pretrained(source)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"add_special_tokens": False},
+        {"padding": True, "pad_to_multiple_of": 8},
+        {"padding": True, "padding_side": "left"},
+        {"padding": "max_length", "truncation": True, "max_length": 9},
+        {"max_length": 6},
+    ],
+    ids=str,
+)
+def test_texts_and_pairs(pair, options):
+    ours, theirs = pair
+    for inputs in ([TEXTS[0]], [TEXTS], [TEXTS[:3], TEXTS[2::-1]], TEXTS[:2]):
+        expected = theirs(*inputs, **options)
+        assert ours(*inputs, **options) == {k: expected[k] for k in ("input_ids", "attention_mask")}
+
+
+def test_decoding_and_special_tokens(pair):
+    ours, theirs = pair
+    ids = theirs(TEXTS, padding=True).input_ids
+    for skip in (False, True):
+        assert ours.batch_decode(ids, skip) == theirs.batch_decode(ids, skip_special_tokens=skip)
+    assert (ours.mask_token_id, ours.pad_token_id) == (theirs.mask_token_id, theirs.pad_token_id)
+    assert len(ours) == len(theirs)
+
+
+def test_the_rebuilt_ultrabert_tokenizer_is_the_published_one(shared, tmp_path):
+    path = tmp_path / "tokenizer.json"
+    tokenizers.Tokenizer.from_str(ultrabert_tokenizer().definition).save(str(path))
+    assert hashlib.sha256(path.read_bytes()).hexdigest().startswith("38734bb17ef19f84")
+    shutil.copy(shared / "reference/configs/UltraBERT-150M/tokenizer_config.json", tmp_path)
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert fm.Tokenizer.load(tmp_path)(TEXTS).input_ids == theirs(TEXTS).input_ids
+
+
+def test_chat_templates():
+    ours = fm.Tokenizer.load(published(SMOLLM2))
+    theirs = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
+    chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi!"}]
+    for chats, options in [
+        (chat, {"tokenize": False}),
+        (chat[:1], {"add_generation_prompt": True}),
+        ([chat, chat[:1]], {"padding": True}),
+    ]:
+        expected = theirs.apply_chat_template(chats, **options)
+        expected = expected if isinstance(expected, str) else dict(expected)
+        assert ours.apply_chat_template(chats, **options) == expected
