@@ -1,0 +1,61 @@
+"""Random weights at UltraBERT-150M's shape, written once a run, for every contestant to load."""
+
+import fcntl
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+SCRATCH_VARIABLE = "FLAXMODELS_BENCHMARK_SCRATCH"
+
+VOCAB_SIZE, _HIDDEN, _MLP, _LAYERS = 49_152, 768, 1024, 24
+CONFIG = {
+    "model_type": "ultrabert",
+    "architectures": ["UltrabertForMaskedLM"],
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": _HIDDEN,
+    "intermediate_size": _MLP,
+    "num_hidden_layers": _LAYERS,
+    "num_attention_heads": 6,
+    "dtype": "float32",
+}
+
+
+def ultrabert_150m() -> Path:
+    """A transformers folder with the masked-LM head. The first contestant to ask writes it."""
+    scratch = Path(os.environ[SCRATCH_VARIABLE])
+    folder = scratch / "ultrabert-150m"
+    with (scratch / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "config.json").exists():
+            folder.mkdir(exist_ok=True)
+            save_file(_tensors(), folder / "model.safetensors", {"format": "pt"})
+            (folder / "config.json").write_text(json.dumps(CONFIG))
+    return folder
+
+
+def _tensors() -> dict[str, np.ndarray]:
+    square = _HIDDEN, _HIDDEN
+    layer = {
+        "input_layernorm": (_HIDDEN,),
+        "post_attention_layernorm": (_HIDDEN,),
+        **{f"self_attn.{name}_proj": square for name in "qkvo"},
+        "mlp.gate_proj": (_MLP, _HIDDEN),
+        "mlp.up_proj": (_MLP, _HIDDEN),
+        "mlp.down_proj": (_HIDDEN, _MLP),
+    }
+    shapes = {
+        "ultrabert.embed_tokens": (VOCAB_SIZE, _HIDDEN),
+        **{f"ultrabert.layers.{i}.{name}": layer[name] for i in range(_LAYERS) for name in layer},
+        "ultrabert.norm": (_HIDDEN,),
+        "head.linear1": square,
+        "head.linear2": square,
+        "cls": (VOCAB_SIZE, _HIDDEN),
+    }
+    rng = np.random.default_rng(0)
+    return {
+        f"{name}.weight": 0.02 * rng.standard_normal(shape, np.float32) + (len(shape) == 1)
+        for name, shape in shapes.items()
+    }
