@@ -16,6 +16,8 @@ from flaxmodels.configs import config_from_dict
 FAMILIES = ("ultrabert", "modernbert")
 VOCAB_SIZE = 61
 
+# What a projection multiplies the size of its input by. 0.02 at a width of 768 is 0.55.
+_GAIN = 1.25
 _SHAPE = {
     "vocab_size": VOCAB_SIZE,
     "hidden_size": 32,
@@ -48,7 +50,7 @@ def tiny_model(family, head="masked-lm", *, seed=0, dtype="float32", **overrides
     rng = np.random.default_rng(seed)
 
     def draw(path, leaf):
-        return _draw(rng, leaf.shape, path[-1].key == "scale", config.hidden_size)
+        return _draw(rng, leaf.shape, path[-1].key == "scale", _GAIN * config.hidden_size**-0.5)
 
     return model, jax.tree_util.tree_map_with_path(draw, models.param_shapes(model))
 
@@ -58,7 +60,7 @@ def tiny_torch_model(family, head="masked-lm", *, seed=0, **overrides):
     return torch_model(tiny_settings(family, **overrides), head, seed=seed)
 
 
-def torch_model(settings, head, *, seed=0):
+def torch_model(settings, head, *, seed=0, gain=_GAIN):
     """A transformers model for the contents of a config.json, with random weights throughout."""
     torch = pytest.importorskip("torch")
     transformers = pytest.importorskip("transformers")
@@ -68,9 +70,10 @@ def torch_model(settings, head, *, seed=0):
     config.architectures = [name]
     model = getattr(transformers, name)(config).eval()
     rng = np.random.default_rng(seed)
+    deviation = gain * config.hidden_size**-0.5
     for name, weight in model.named_parameters():
         is_scale = name.endswith("norm.weight")
-        weight.data = torch.from_numpy(_draw(rng, weight.shape, is_scale, config.hidden_size))
+        weight.data = torch.from_numpy(_draw(rng, weight.shape, is_scale, deviation))
     return model
 
 
@@ -97,6 +100,6 @@ def to_numpy(array):
     return np.asarray(array).astype(np.float64)
 
 
-def _draw(rng, shape, is_scale, width):
+def _draw(rng, shape, is_scale, deviation):
     noise = rng.standard_normal(tuple(shape), dtype=np.float32)
-    return 1 + 0.3 * noise if is_scale else 1.25 * width**-0.5 * noise
+    return 1 + 0.3 * noise if is_scale else deviation * noise
