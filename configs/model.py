@@ -89,6 +89,9 @@ class ModelConfig:
         def sliding_window(self) -> int: ...
 
     def __post_init__(self) -> None:
+        if isinstance(self.rope_parameters, Mapping):
+            for key in sorted(self.rope_parameters.keys() - {SLIDING, FULL}):
+                raise UserError(f"rope_parameters is keyed by {SLIDING} and {FULL}, not by {key}.")
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if value is None and field.default_factory is not dataclasses.MISSING:
@@ -151,6 +154,8 @@ class ModelConfig:
         if "num_hidden_layers" in changes and self.layer_types == self._default_layer_types():
             stale.add("layer_types")
         kept = {key: value for key, value in self.to_dict().items() if key not in stale}
+        if isinstance(ropes := changes.get("rope_parameters"), Mapping):
+            changes["rope_parameters"] = self._ropes_with(ropes)
         return self.from_dict(kept | changes)
 
     @property
@@ -173,6 +178,14 @@ class ModelConfig:
     @classmethod
     def _field_names(cls) -> list[str]:
         return [field.name for field in dataclasses.fields(cls) if field.name != "extras"]
+
+    def _ropes_with(self, changed: Mapping[str, Any]) -> dict[str, Any]:
+        """New RoPE parameters, in which a layer type or a base that is left out stays as it is."""
+        ropes = {**self.rope_parameters, **changed}
+        for kind, own in self.rope_parameters.items():
+            if isinstance(ropes[kind], Mapping):
+                ropes[kind] = {"rope_theta": own["rope_theta"], **ropes[kind]}
+        return ropes
 
     def _set(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, freeze(value))
@@ -197,8 +210,6 @@ class ModelConfig:
                 f"layer_types has {len(self.layer_types)} entries, "
                 f"but num_hidden_layers is {self.num_hidden_layers}."
             )
-        for key in self.rope_parameters.keys() - {SLIDING, FULL}:
-            raise UserError(f"rope_parameters is keyed by {SLIDING} and {FULL}, not by {key}.")
         ropes = {
             kind: checked_rope(
                 f"rope_parameters.{kind}",

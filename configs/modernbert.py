@@ -81,12 +81,13 @@ class ModernBertConfig(ModelConfig):
         super()._settle_heads()
 
     def replace(self, **changes: Any) -> Self:
-        # A base in `rope_parameters` wins over the older keys, so theirs has to make way.
-        ropes = {kind: dict(rope) for kind, rope in self.rope_parameters.items()}
-        for kind, key in _THETA_KEYS.items():
-            if key in changes:
-                del ropes[kind]["rope_theta"]
-        return super().replace(**{"rope_parameters": ropes, **changes})
+        # In a file, `rope_parameters` wins over the older keys; as overrides they must win.
+        bases = {kind: changes.pop(key) for kind, key in _THETA_KEYS.items() if key in changes}
+        config = super().replace(**changes)
+        ropes = {
+            kind: {**config.rope_parameters[kind], "rope_theta": bases[kind]} for kind in bases
+        }
+        return config.replace(rope_parameters=ropes) if ropes else config
 
     @classmethod
     def _upgraded(cls, data: dict[str, Any]) -> dict[str, Any]:

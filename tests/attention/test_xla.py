@@ -12,6 +12,8 @@ from flaxmodels.attention.api import checked_spec
 from flaxmodels.attention.tiling import Tiling, choose_tiling, key_ranges
 from tests.helpers import assert_close
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 LENGTH = 150
 PACKED = np.stack([np.repeat([0, 1, 2, 0, 3], [9, 70, 5, 20, 46]), np.repeat([7, 0], [3, 147])])
 RING = np.roll(np.arange(LENGTH), 40)[None]
