@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from flaxmodels.attention import backends, reference
@@ -51,7 +52,7 @@ def attention(
         An array with the shape and dtype of `query`.
     """
     if value.shape != key.shape or value.dtype != key.dtype:
-        raise UserError(f"value is {jax.typeof(value)}, but key is {jax.typeof(key)}.")
+        raise UserError(f"value is {_describe(value)}, but key is {_describe(key)}.")
     spec = checked_spec(
         query,
         key,
@@ -89,7 +90,9 @@ def checked_spec(
 ) -> Spec:
     """`attention`'s options as the back ends take them."""
     _check_operands(query, key)
-    left, right = window or (None, None)
+    if window is not None and np.shape(window) != (2,):
+        raise UserError(f"A window is a pair (left, right) or None, not {window!r}.")
+    left, right = (None, None) if window is None else window
     if any(reach is not None and reach < 0 for reach in (left, right)):
         raise UserError(f"A window reaches 0 or more tokens to each side, not {window}.")
     for name, factor in (("scale", scale), ("soft_cap", soft_cap)):
@@ -127,13 +130,17 @@ def checked_spec(
 
 
 def _check_operands(query: jax.Array, key: jax.Array) -> None:
-    found = f"query is {jax.typeof(query)} and key is {jax.typeof(key)}"
+    found = f"query is {_describe(query)} and key is {_describe(key)}"
     if query.ndim != 4 or key.ndim != 4 or 0 in query.shape + key.shape:
         raise UserError(f"Attention takes non-empty [batch, time, heads, head_dim], but {found}.")
     if (query.shape[0], query.shape[3], query.dtype) != (key.shape[0], key.shape[3], key.dtype):
         raise UserError(f"Batch, head_dim and dtype must agree, but {found}.")
     if query.shape[2] % key.shape[2]:
         raise UserError(f"The key heads must divide the query heads, but {found}.")
+
+
+def _describe(x: jax.Array) -> str:
+    return f"{x.dtype}{list(x.shape)}"
 
 
 def _per_token(name: str, values: ArrayLike | None, operand: jax.Array) -> jax.Array | None:

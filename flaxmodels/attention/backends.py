@@ -6,10 +6,11 @@ from types import ModuleType
 import jax
 from jax.sharding import PartitionSpec
 
-from flaxmodels import sharding
 from flaxmodels.attention.spec import Spec
 from flaxmodels.configs.errors import UserError
 from flaxmodels.hardware import target_device
+from flaxmodels.per_device import mesh_of, on_each_device
+from flaxmodels.sharding import partition_spec
 
 # Modules with `attend`. Kernels serve only some calls, and say which through `unsupported`.
 PORTABLE = ("reference", "xla")
@@ -40,19 +41,13 @@ def refusal(kernel: str, query: jax.Array, key: jax.Array, spec: Spec) -> str | 
 
 def run(name: str, query: jax.Array, key: jax.Array, value: jax.Array, spec: Spec) -> jax.Array:
     attend = _module(name).attend
-    mesh = jax.sharding.get_abstract_mesh()
-    if name in PORTABLE or mesh.empty or mesh.are_all_axes_manual:
+    if name in PORTABLE:
         return attend(query, key, value, spec)
-    # The compiler cannot split a kernel. Splitting by the keys' heads keeps each group together.
-    split = sharding.partition_spec(("batch", "time", "heads"), key.shape, mesh)
+    mesh = mesh_of(query)
+    # Splitting by the keys' heads keeps each group of queries with its key.
+    split = partition_spec(("batch", "time", "heads"), key.shape, mesh)
     specs = (split, split, split, PartitionSpec(split[0]))
-    return jax.shard_map(
-        attend,
-        in_specs=specs,
-        out_specs=split,
-        axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
-        check_vma=False,
-    )(query, key, value, spec)
+    return on_each_device(attend, mesh, specs, split)(query, key, value, spec)
 
 
 def _fastest_first(platform: str, spec: Spec) -> tuple[str, ...]:

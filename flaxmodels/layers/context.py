@@ -6,6 +6,7 @@ import jax
 from flax import struct
 
 from flaxmodels.attention import Window
+from flaxmodels.attention.backends import PORTABLE
 from flaxmodels.layers.rope import Rotation
 
 
@@ -27,6 +28,11 @@ class Context:
     deterministic: bool = struct.field(pytree_node=False)
     output_hidden_states: bool = struct.field(pytree_node=False)
     output_attentions: bool = struct.field(pytree_node=False)
+
+    @property
+    def allows_kernels(self) -> bool:
+        """Asking for a portable attention back end keeps our kernels out of the other parts too."""
+        return self.backend not in PORTABLE
 
     def record(self, hidden_state: jax.Array, attention: jax.Array | None) -> Record:
         return Record(hidden_state if self.output_hidden_states else None, attention)

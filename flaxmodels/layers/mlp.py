@@ -8,8 +8,10 @@ from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
 from flaxmodels.configs import ModelConfig
-from flaxmodels.layers.activations import activate
+from flaxmodels.layers.activations import KERNEL_ACTIVATIONS, activate
+from flaxmodels.layers.context import Context
 from flaxmodels.layers.linear import Dense
+from flaxmodels.layers.paired import project_pair
 from flaxmodels.sharding import constrain
 
 
@@ -24,12 +26,18 @@ class GatedMLP(nn.Module):
     dropout_rate: float = 0.0
 
     @nn.compact
-    def __call__(self, x: jax.Array, deterministic: bool) -> jax.Array:
+    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
         dense = functools.partial(Dense, dtype=self.dtype, use_bias=self.config.mlp_bias)
-        gate, up = (
-            dense((self.config.intermediate_size,), kernel_init=self.input_init, name=name)(x)
+        gate_proj, up_proj = (
+            dense((self.config.intermediate_size,), kernel_init=self.input_init, name=name)
             for name in ("gate_proj", "up_proj")
         )
-        hidden = constrain(activate(self.activation, gate) * up, "batch", "time", "mlp")
-        hidden = nn.Dropout(self.dropout_rate)(hidden, deterministic)
+        (hidden,) = project_pair(
+            x,
+            (gate_proj, up_proj),
+            lambda gate, up: [activate(self.activation, gate) * up],
+            may_fuse=context.allows_kernels and self.activation in KERNEL_ACTIVATIONS,
+        )
+        hidden = constrain(hidden, "batch", "time", "mlp")
+        hidden = nn.Dropout(self.dropout_rate)(hidden, context.deterministic)
         return dense(x.shape[-1:], kernel_init=self.output_init, name="down_proj")(hidden)

@@ -64,12 +64,11 @@ def rotation(
     return Rotation(jnp.cos(angles) * gain, jnp.sin(angles) * gain)
 
 
-def rotate(x: jax.Array, rotation: Rotation) -> jax.Array:
-    """Turns [batch, time, heads, head_dim], in float32."""
-    cos, sin = (table[:, :, None] for table in rotation)
-    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
-    return turned.astype(x.dtype)
+def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    """Turns [..., head_dim] by tables [..., head_dim / 2]."""
+    half = x.shape[-1] // 2
+    first, second = x[..., :half], x[..., half:]
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
 
 # The kinds that stretch an original context, and make up for it with a gain on the tables.

@@ -12,6 +12,7 @@ from flaxmodels.attention import attention, attention_weights
 from flaxmodels.configs import ModelConfig
 from flaxmodels.layers.context import Context
 from flaxmodels.layers.linear import Dense
+from flaxmodels.layers.paired import project_pair
 from flaxmodels.layers.rope import rotate
 from flaxmodels.sharding import constrain
 
@@ -29,13 +30,20 @@ class SelfAttention(nn.Module):
         config = self.config
         dense = functools.partial(Dense, dtype=self.dtype, use_bias=config.attention_bias)
 
-        def project(name: str, heads: int) -> jax.Array:
-            y = dense((heads, config.head_dim), kernel_init=self.input_init, name=name)(x)
-            return constrain(y, "batch", "time", "heads", "head_dim")
-
-        query = rotate(project("q_proj", config.num_attention_heads), context.rotation)
-        key = rotate(project("k_proj", config.num_key_value_heads), context.rotation)
-        value = project("v_proj", config.num_key_value_heads)
+        q_proj, k_proj, v_proj = (
+            dense((heads, config.head_dim), kernel_init=self.input_init, name=name)
+            for name, heads in [
+                ("q_proj", config.num_attention_heads),
+                ("k_proj", config.num_key_value_heads),
+                ("v_proj", config.num_key_value_heads),
+            ]
+        )
+        turned = project_pair(
+            x, (q_proj, k_proj), _rotate_both, context.rotation, may_fuse=context.allows_kernels
+        )
+        query, key, value = (
+            constrain(y, "batch", "time", "heads", "head_dim") for y in (*turned, v_proj(x))
+        )
 
         options: dict[str, Any] = {"window": context.window, "segment_ids": context.segment_ids}
         if config.attention_dropout and not context.deterministic:
@@ -49,3 +57,7 @@ class SelfAttention(nn.Module):
 
         o_proj = dense(x.shape[-1:], kernel_init=self.output_init, input_axes=2, name="o_proj")
         return o_proj(mixed), weights
+
+
+def _rotate_both(query: jax.Array, key: jax.Array, *tables: jax.Array) -> list[jax.Array]:
+    return [rotate(query, *tables), rotate(key, *tables)]

@@ -53,7 +53,7 @@ class ModernBertLayer(nn.Module):
         normed = x if self.is_first else _norm(config, self.dtype, name="attention_norm")(x)
         mixed, weights = attention(normed, context)
         x += nn.Dropout(config.attention_dropout)(mixed, context.deterministic)
-        x += mlp(_norm(config, self.dtype, name="mlp_norm")(x), context.deterministic)
+        x += mlp(_norm(config, self.dtype, name="mlp_norm")(x), context)
         return x, context.record(x, weights)
 
 

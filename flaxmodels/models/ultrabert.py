@@ -36,7 +36,7 @@ class UltrabertLayer(nn.Module):
 
         mixed, weights = attention(norm(name="attention_norm")(x), context)
         x += mixed
-        x += mlp(norm(name="mlp_norm")(x), context.deterministic)
+        x += mlp(norm(name="mlp_norm")(x), context)
         return x, context.record(x, weights)
 
 

@@ -6,8 +6,6 @@ Kernels run on their own hardware where it is present, and in Pallas's interpret
 import contextlib
 import dataclasses
 import functools
-import importlib
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +13,10 @@ import numpy as np
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from jax.sharding import AbstractDevice
 
-from flaxmodels.attention import attention, backends
+from flaxmodels.attention import attention, backends, tpu
 from flaxmodels.attention.api import checked_spec
+from tests.hopper import hopper_kernels
 
 PLATFORM = jax.default_backend()
 # Each token's largest error, relative to the largest value in the reference.
@@ -112,23 +110,13 @@ cases = st.builds(
 def running(backend, query, key, options):
     """Yields the back end as a function of (query, key, value), or None if it refuses the call."""
     spec = checked_spec(query, key, **options)
-    module = importlib.import_module(f"flaxmodels.attention.{backend}")
     if backend == "tpu" and PLATFORM == "gpu":
         pytest.skip("splash attention is interpreted on the CPU")
     elif backend == "tpu" and PLATFORM == "cpu":
-        yield functools.partial(module.attend, spec=spec, interpret=True)
-    elif backend == "hopper" and PLATFORM == "cpu":
-        if jax.__version_info__ < (0, 12, 2):
-            pytest.skip("Mosaic GPU's interpreter needs jax 0.12.2")
-        from jax.experimental.pallas import mosaic_gpu as plgpu
-
-        # With two multiprocessors, each takes several tiles.
-        device = AbstractDevice("NVIDIA H100", 2, "gpu")
-        with (
-            mock.patch(f"{module.__name__}.launch.target_device", return_value=device),
-            plgpu.force_gpu_interpret_mode(),
-        ):
-            yield functools.partial(module.attend, spec=spec)
+        yield functools.partial(tpu.attend, spec=spec, interpret=True)
+    elif backend == "hopper":
+        with hopper_kernels():
+            yield functools.partial(attention, backend=backend, **options)
     elif backend in backends.KERNELS and backends.refusal(backend, query, key, spec):
         yield None
     else:

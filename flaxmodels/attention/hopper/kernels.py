@@ -14,9 +14,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from flaxmodels.attention.hopper.schedule import STRIP
-from flaxmodels.attention.hopper.sweep import Fold, Operands, Ref, Step
+from flaxmodels.attention.hopper.sweep import EXP, Fold, Operands, Step
 from flaxmodels.attention.spec import Window
+from flaxmodels.hopper.pipeline import STRIP, Ref
 
 ROWS, COLUMNS = 0, 1
 
@@ -82,40 +82,70 @@ def _keep_diagonals(compare: Callable, limit: jax.Array, scores: jax.Array) -> j
 
 def forward(scoring: Scoring, with_logsumexp: bool, rows: dict[str, Ref], fold: Fold) -> Operands:
     """Online softmax. Column group 0 holds the keys and their ids, group 1 the values."""
-    query = rows["query"]
+    query = rows["factor"][...] if "rs" in EXP else rows["factor"]
 
-    def attend(step: Step, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        output, peak, total = state
-        keys = step.acquire(0)
-
-        def products(accumulator: Ref) -> jax.Array:
-            plgpu.wgmma(accumulator, query, keys["key"].transpose((1, 0)))
-            return accumulator[...]
-
-        scores = pl.run_scoped(products, plgpu.ACC((STRIP, keys["key"].shape[0])))
-        scores = scoring.masked(scoring.capped(scores), step, rows, keys)
+    def softmax(step, keys, products, peak, total):
+        scores = scoring.masked(scoring.capped(products), step, rows, keys)
         step.release(0)
-        value = step.acquire(1)["value"]
-        step.begin_turn()
         new_peak = jnp.maximum(peak, scores.max(COLUMNS) * scoring.gain)
         decay = jnp.exp2(peak - new_peak)
         weights = jnp.exp2(scores * scoring.gain - _spread(new_peak, scores, ROWS))
-        total = total * decay + weights.sum(COLUMNS)
-        output *= _spread(decay, output, ROWS)
+        return weights, decay, new_peak, total * decay + weights.sum(COLUMNS)
 
-        def add(accumulator: Ref) -> None:
-            plgpu.wgmma(accumulator, weights.astype(query.dtype), value)
-            step.end_turn()
+    def score(step, peak, total, meanwhile=None):
+        keys = step.acquire(0)
 
-        output = pl.run_state(add)(plgpu.ACC.init(output))
+        def products(accumulator: Ref) -> jax.Array:
+            plgpu.wgmma(accumulator, query, keys["factor"].transpose((1, 0)))
+            if meanwhile:
+                meanwhile()
+            return plgpu.wgmma_accumulator_load(accumulator, wait_n=int(bool(meanwhile)))
+
+        return softmax(step, keys, pl.run_scoped(products, plgpu.ACC((STRIP, keys["factor"].shape[0]))), peak, total)
+
+    def add(step, output, weights):
+        value = (step.rings[1].contents(step.filling) if "overlap" in EXP else step.acquire(1))["partner"]
+        output = pl.run_state(lambda out: plgpu.wgmma(out, weights, value))(plgpu.ACC.init(output))
         step.release(1)
-        return output, new_peak, total
+        return output
+
+    def attend(step: Step, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        output, peak, total = state
+        weights, decay, peak, total = score(step, peak, total)
+        return add(step, output * _spread(decay, output, ROWS), weights.astype(query.dtype)), peak, total
+
+    def first(step, state):
+        weights, _, peak, total = score(step, *state[1:])
+        step.acquire(1)
+        return state[0], weights.astype(query.dtype), peak, total
+
+    def overlapped(step, state):
+        output, pending, peak, total = state
+        before = step._replace(filling=step.filling - 1)
+        value = step.rings[1].contents(before.filling)["partner"]
+
+        def both(out):
+            found = score(step, peak, total, lambda: plgpu.wgmma(out, pending, value))
+            found = lax.optimization_barrier(found)
+            step.acquire(1)
+            return found, out[...]
+
+        def scoped(out):
+            out[...] = output
+            return both(out)
+
+        (weights, decay, peak, total), output = pl.run_scoped(scoped, plgpu.ACC(output.shape))
+        before.release(1)
+        return output * _spread(decay, output, ROWS), weights.astype(query.dtype), peak, total
+
+    def last(step, state):
+        return add(step._replace(filling=step.filling - 1), *state[:2]), *state[2:]
 
     # A finite first peak keeps a row that sees nothing at zero, where -inf would make it NaN.
     initial = _zeros(query.shape), _per_row(-1e30), _per_row(0.0)
-    output, peak, total = fold(attend, initial)
+    output, peak, total = fold(overlapped, initial, first, last) if "overlap" in EXP else fold(attend, initial)
     total = jnp.maximum(total, 1e-30)
-    results = {"query": output * _spread(1 / total, output, ROWS)}
+    results = {"factor": output * _spread(1 / total, output, ROWS)}
     if with_logsumexp:
         results["logsumexp"] = peak + jnp.log2(total)
     return results
@@ -131,6 +161,13 @@ def backward(
     The queries' side also holds "logsumexp" and "delta", the sum of output × its gradient.
     """
     dtype = rows["factor"].dtype
+    results = {}
+    if "rs" in EXP:
+        rows = rows | {name: rows[name][...] for name in ("factor", "partner")}
+    if "output" in rows:
+        d_output = rows["partner"][...]
+        results["delta"] = (rows["output"].astype(jnp.float32) * d_output).sum(COLUMNS)
+        rows = rows | results
 
     def accumulate(step: Step, gradients: Operands) -> Operands:
         columns = step.acquire(0)
@@ -142,23 +179,26 @@ def backward(
             return _spread(_per_column(columns[name]), like, COLUMNS)
 
         def multiply(name: str, accumulator: Ref) -> None:
-            plgpu.wgmma(accumulator, rows[name], columns[name].transpose((1, 0)))
+            plgpu.wgmma(accumulator, (rows if "rs" in EXP or "hoist" in EXP else step.rows)[name], columns[name].transpose((1, 0)))
 
         def coefficients(products: Ref, d_weights: Ref) -> Operands:
             multiply("factor", products)
             if "factor" in wanted:
                 multiply("partner", d_weights)
             capped = scoring.capped(
-                plgpu.wgmma_accumulator_load(products, wait_n=int("factor" in wanted))
+                plgpu.wgmma_accumulator_load(products, wait_n=int("factor" in wanted and "waitall" not in EXP))
             )
             scores = scoring.masked(capped, step, rows, columns)
-            step.begin_turn()
             weights = jnp.exp2(scores * scoring.gain - per_query("logsumexp", scores))
+            if "round" in EXP:
+                weights = lax.optimization_barrier(weights.astype(dtype))
+            if "bar" in EXP:
+                weights = lax.optimization_barrier(weights)
             found = {"partner": weights}
             if "factor" in wanted:
                 found["factor"] = weights * (d_weights[...] - per_query("delta", scores))
                 if scoring.soft_cap is not None:
-                    found["factor"] *= 1 - capped * capped
+                    found["factor"] *= jnp.maximum(1 - scores * scores, 0)
             return {name: found[name].astype(dtype) for name in wanted}
 
         found = pl.run_scoped(coefficients, plgpu.ACC(shape), plgpu.ACC(shape))
@@ -166,7 +206,6 @@ def backward(
         def add(accumulators: dict[str, Ref]) -> None:
             for name in wanted:
                 plgpu.wgmma(accumulators[name], found[name], columns[name])
-            step.end_turn()
 
         gradients = pl.run_state(add)({name: plgpu.ACC.init(gradients[name]) for name in wanted})
         step.release(0)
@@ -175,7 +214,7 @@ def backward(
     gradients = fold(accumulate, {name: _zeros(rows[name].shape) for name in wanted})
     if "factor" in wanted:
         gradients["factor"] *= scoring.scale
-    return gradients
+    return results | gradients
 
 
 def _zeros(shape: tuple[int, ...]) -> jax.Array:

@@ -12,7 +12,6 @@ from flaxmodels.attention.hopper import kernels, schedule
 from flaxmodels.attention.hopper.kernels import Scoring
 from flaxmodels.attention.hopper.sweep import Operands, Tiling, sweep
 from flaxmodels.attention.spec import PADDING, RESIDUALS, Spec, pad_to_multiple
-from flaxmodels.hardware import target_device
 
 TILE = 128  # Every tiling's rows and columns divide this.
 
@@ -33,22 +32,22 @@ def tiling_for(kernel: str, head_dim: int, scoring: Scoring) -> Tiling:
     if head_dim == 256:
         return Tiling(64, stages=2, row_stages=1, strips=2 if kernel == "forward" else 1)
     if kernel == "forward":
-        return Tiling(128, stages=2, row_stages=2, take_turns=True)
-    return Tiling(64, stages=2, row_stages=2)
+        return Tiling(128, stages=2, row_stages=2)
+    return Tiling(64, stages=3 if kernel == "d_query" else 2, row_stages=2)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
 def _attend(
     query: jax.Array, key: jax.Array, value: jax.Array, ids: SegmentIds, scoring: Scoring
 ) -> jax.Array:
-    return _forward(query, key, value, ids, scoring, with_logsumexp=False)["query"]
+    return _forward(query, key, value, ids, scoring, with_logsumexp=False)["factor"]
 
 
 def _attend_and_save(
     query: jax.Array, key: jax.Array, value: jax.Array, ids: SegmentIds, scoring: Scoring
 ) -> tuple[jax.Array, tuple]:
     results = _forward(query, key, value, ids, scoring, with_logsumexp=True)
-    output, logsumexp = (checkpoint_name(results[x], RESIDUALS) for x in ("query", "logsumexp"))
+    output, logsumexp = (checkpoint_name(results[x], RESIDUALS) for x in ("factor", "logsumexp"))
     return output, (query, key, value, ids, output, logsumexp)
 
 
@@ -56,10 +55,10 @@ def _gradients(scoring: Scoring, saved: tuple, d_output: jax.Array) -> tuple:
     """Queries' and keys' gradients come from separate kernels. That repeats two products, but
     needs no atomic sums, so a run is reproducible to the bit."""
     query, key, value, ids, output, logsumexp = saved
-    delta = (output.astype(jnp.float32) * d_output).sum(-1).transpose(0, 2, 1)
-    queries = {"factor": query, "partner": d_output, "logsumexp": logsumexp, "delta": delta}
+    queries = {"factor": query, "partner": d_output, "logsumexp": logsumexp}
     keys = {"factor": key, "partner": value}
-    d_query = _backward("d_query", queries, keys, ids, scoring, ("factor",))["factor"]
+    d_queries = _backward("d_query", queries | {"output": output}, keys, ids, scoring, ("factor",))
+    queries["delta"] = d_queries["delta"]
 
     mirrored = dataclasses.replace(scoring, window=scoring.window[::-1])
     # Two accumulators of the largest head size would not fit in registers.
@@ -67,7 +66,7 @@ def _gradients(scoring: Scoring, saved: tuple, d_output: jax.Array) -> tuple:
     d_keys: Operands = {}
     for wanted in passes:
         d_keys |= _backward("d_key_value", keys, queries, ids and ids[::-1], mirrored, wanted)
-    return d_query, d_keys["factor"], d_keys["partner"], None
+    return d_queries["factor"], d_keys["factor"], d_keys["partner"], None
 
 
 _attend.defvjp(_attend_and_save, _gradients)
@@ -83,12 +82,12 @@ def _forward(
     with_logsumexp: bool,
 ) -> Operands:
     batch, length, heads, _ = query.shape
-    outputs = {"query": jax.ShapeDtypeStruct(query.shape, query.dtype)}
+    outputs = {"factor": jax.ShapeDtypeStruct(query.shape, query.dtype)}
     if with_logsumexp:
         outputs["logsumexp"] = jax.ShapeDtypeStruct((batch, heads, length), jnp.float32)
     compute = functools.partial(kernels.forward, scoring, with_logsumexp)
-    columns = [{"key": key}, {"value": value}]
-    return _launch("forward", compute, {"query": query}, columns, ids, scoring, outputs)
+    columns = [{"factor": key}, {"partner": value}]
+    return _launch("forward", compute, {"factor": query}, columns, ids, scoring, outputs)
 
 
 @functools.partial(jax.jit, static_argnames=("kernel", "scoring", "wanted"))
@@ -101,6 +100,8 @@ def _backward(
     wanted: tuple[str, ...],
 ) -> Operands:
     outputs = {name: jax.ShapeDtypeStruct(rows[name].shape, rows[name].dtype) for name in wanted}
+    if "output" in rows:
+        outputs["delta"] = jax.ShapeDtypeStruct(rows["logsumexp"].shape, jnp.float32)
     compute = functools.partial(kernels.backward, scoring, wanted)
     return _launch(kernel, compute, rows, [columns], ids, scoring, outputs)
 
@@ -114,7 +115,7 @@ def _launch(
     scoring: Scoring,
     outputs: dict[str, jax.ShapeDtypeStruct],
 ) -> Operands:
-    matrices = [next(x for x in side.values() if x.ndim == 4) for side in (rows, columns[0])]
+    matrices = rows["factor"], columns[0]["factor"]
     row_ids, column_ids = ids or (jnp.ones(x.shape[:2], jnp.int32) for x in matrices)
     tiling = tiling_for(kernel, matrices[0].shape[-1], scoring)
     spans = schedule.spans(row_ids, column_ids, scoring.window, tiling.block)
@@ -131,5 +132,4 @@ def _launch(
         outputs,
         tiling=tiling,
         name=f"attention_{kernel}",
-        multiprocessors=target_device().num_cores or 132,
     )

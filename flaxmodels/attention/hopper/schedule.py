@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from flaxmodels.attention.spec import PADDING, Window
-
-STRIP = 64  # The rows of one tensor-core instruction, and so of one warpgroup.
+from flaxmodels.hopper.pipeline import STRIP
 
 
 class Span(NamedTuple):
