@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -23,17 +24,26 @@ CONFIG = {
 }
 
 
-def ultrabert_150m() -> Path:
-    """A transformers folder with the masked-LM head. The first contestant to ask writes it."""
+def written_once(name: str, write: Callable[[Path], None]) -> Path:
+    """A folder that the first contestant to ask for it writes, config.json included."""
     scratch = Path(os.environ[SCRATCH_VARIABLE])
-    folder = scratch / "ultrabert-150m"
-    with (scratch / "lock").open("w") as lock:
+    folder = scratch / name
+    with (scratch / f"{name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / "config.json").exists():
             folder.mkdir(exist_ok=True)
-            save_file(_tensors(), folder / "model.safetensors", {"format": "pt"})
-            (folder / "config.json").write_text(json.dumps(CONFIG))
+            write(folder)
     return folder
+
+
+def ultrabert_150m() -> Path:
+    """A transformers folder with the masked-LM head."""
+
+    def write(folder: Path) -> None:
+        save_file(_tensors(), folder / "model.safetensors", {"format": "pt"})
+        (folder / "config.json").write_text(json.dumps(CONFIG))
+
+    return written_once("ultrabert-150m", write)
 
 
 def _tensors() -> dict[str, np.ndarray]:

@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pytest
+from scipy.special import softmax
 
 import flaxmodels as fm
 from flaxmodels.readers import read_lines
@@ -76,9 +77,10 @@ def test_t4_modernbert_says_paris_as_in_transformers(capsys):
     assert_same_guesses(results, transformers.pipeline("fill-mask", MODERNBERT)(texts), 2e-4)
 
 
-def masked_page(tokenizer, book, length):
+def masked_page(shared, book, length):
     """So many tokens from the middle of a book, with every 16th masked, and where those are."""
-    lines = list(read_lines(book))
+    tokenizer = fm.Tokenizer.load(published(MODERNBERT))
+    lines = list(read_lines(shared / f"data/gutenberg/{book}.txt"))
     text = "\n".join(lines[len(lines) // 2 :])
     ids = tokenizer(text, max_length=length, return_tensors="np").input_ids
     masks = np.arange(5, length - 1, 16)
@@ -86,45 +88,51 @@ def masked_page(tokenizer, book, length):
     return ids, masks
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("book", "length"),
-    [
-        ("devils_dictionary", 100),
-        ("sherlock_holmes", 512),
-        ("frankenstein", 2000),
-        ("pride_and_prejudice", 8192),
-    ],
-)
-def test_modernbert_on_pages_of_books(shared, book, length):
+def our_probabilities(ids, masks, dtype):
+    logits = np.asarray(fm.load(MODERNBERT, dtype=dtype)(ids).logits)[0, masks]
+    return softmax(logits.astype(np.float64), axis=-1)
+
+
+def their_probabilities(ids, masks, dtype):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    tokenizer = fm.Tokenizer.load(published(MODERNBERT))
-    ids, masks = masked_page(tokenizer, shared / f"data/gutenberg/{book}.txt", length)
-
-    def probabilities(logits):
-        return torch.tensor(np.asarray(logits)).double().softmax(-1).numpy()
-
-    def ours(dtype):
-        return probabilities(np.asarray(fm.load(MODERNBERT, dtype=dtype)(ids).logits)[0, masks])
-
-    def theirs(dtype):
-        # Eager attention holds two float32 copies of 3 GB of scores at the greatest length.
-        attention = "eager" if length <= 2048 else "sdpa"
-        model = transformers.AutoModelForMaskedLM.from_pretrained(
-            MODERNBERT, dtype=dtype, attn_implementation=attention
-        )
-        with torch.no_grad():
-            hidden = model.model(torch.tensor(ids)).last_hidden_state[0, masks]
-            return probabilities(model.decoder(model.head(hidden)).float())
-
-    exact = theirs("float32")
-    error = np.abs(ours("float32") - exact).max()
-    # For each mask, the share of the probability that is on the wrong tokens.
-    our_drift, their_drift = (
-        np.abs(f("bfloat16") - exact).sum(-1).mean() / 2 for f in (ours, theirs)
+    # At 8,192 tokens, eager attention would hold several copies of 3 GB of scores.
+    attention = "eager" if ids.size <= 2048 else "sdpa"
+    model = transformers.AutoModelForMaskedLM.from_pretrained(
+        MODERNBERT, dtype=dtype, attn_implementation=attention
     )
-    print(
-        f"{length} tokens: float32 {error:.1e}; bfloat16 {our_drift:.4f}, theirs {their_drift:.4f}"
-    )
+    with torch.no_grad():
+        hidden = model.model(torch.tensor(ids)).last_hidden_state[0, masks]
+        return model.decoder(model.head(hidden)).double().softmax(-1).numpy()
+
+
+PAGES = [
+    ("devils_dictionary", 100),
+    ("sherlock_holmes", 512),
+    ("frankenstein", 2000),
+    ("pride_and_prejudice", 8192),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("book", "length"), PAGES)
+def test_modernbert_in_float32_on_pages_of_books(shared, book, length):
+    page = masked_page(shared, book, length)
+    error = np.abs(
+        their_probabilities(*page, "float32") - our_probabilities(*page, "float32")
+    ).max()
+    print(f"{length} tokens: the probabilities differ by at most {error:.1e}")
     assert error <= 2e-4
-    assert our_drift <= their_drift
+
+
+# A CPU without bfloat16 instructions takes PyTorch many minutes for the longer pages.
+@pytest.mark.slow
+@pytest.mark.parametrize(("book", "length"), PAGES[:2])
+def test_modernbert_in_bfloat16_errs_no_more_than_transformers(shared, book, length):
+    page = masked_page(shared, book, length)
+    exact = their_probabilities(*page, "float32")
+    ours, theirs = (
+        np.abs(probabilities(*page, "bfloat16") - exact).sum(axis=-1).mean() / 2
+        for probabilities in (our_probabilities, their_probabilities)
+    )
+    print(f"{length} tokens: {ours:.2%} of the probability moves, and {theirs:.2%} in transformers")
+    assert ours <= theirs

@@ -13,6 +13,8 @@ import flaxmodels as fm
 from tests.checkpoints import assert_same_guesses, assert_same_params, run_command, tiny_loaded
 from tests.helpers import assert_close
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 TEXTS = ["the sky is [MASK].", "[MASK] a [MASK]"]
 
 

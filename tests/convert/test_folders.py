@@ -21,6 +21,8 @@ from tests.checkpoints import (
     tiny_loaded,
 )
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 FORMATS = ["transformers", "orbax"]
 
 

@@ -17,6 +17,8 @@ from tests.helpers import FAMILIES, assert_close, tiny_batch, tiny_torch_model, 
 
 torch = pytest.importorskip("torch")
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 BIASES = {
     "ultrabert": {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 2},
     "modernbert": {

@@ -10,6 +10,8 @@ from flaxmodels.models import HEADS
 from tests.checkpoints import assert_same_params, counting_compilations, tiny_loaded
 from tests.helpers import assert_close, tiny_batch
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 IDS = tiny_batch((11, 11))["input_ids"]
 TARGETS = {
     "none": {"output_hidden_states": True, "output_attentions": True},

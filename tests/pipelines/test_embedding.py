@@ -17,6 +17,8 @@ from tests.helpers import FAMILIES, assert_close
 
 sentence_transformers = pytest.importorskip("sentence_transformers")
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 TEXTS = ["The sky is blue.", "a rose is " * 9, " spaces around ", "", "Hi"]
 
 

@@ -17,6 +17,8 @@ from tests.helpers import FAMILIES, assert_close
 
 transformers = pytest.importorskip("transformers")
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 TEXTS = ["the sky is [MASK].", "[MASK] is a [MASK], " * 4, "[MASK]", "a rose is " * 9 + "[MASK]"]
 
 
