@@ -35,7 +35,9 @@ def choose_tiling(query_shape: tuple[int, ...], key_shape: tuple[int, ...], spec
     mesh = jax.sharding.get_abstract_mesh()
     scores = 2**19 if on_cpu else 2**25 * max(mesh.size, 1)
     if on_cpu:
-        queries, keys = (128 if narrow else 256), 512
+        # Large tiles multiply faster; small ones skip more between the texts of a packed row.
+        keys = 512 if spec.keys.segment_ids is not None and key_length <= 2048 else 1024
+        queries = 128 if narrow else keys // 2
     else:
         side = 2 ** round(math.log2(scores / (batch * heads)) / 2)
         keys = min(max(side, 256), 2048)

@@ -35,11 +35,9 @@ def attend(
 
 
 class _Chunk(NamedTuple):
-    """Some keys of a tile, from index `start`. All but `key` and `value` are float32 bkgts."""
+    """A tile's float32 scores, bkgts, for the keys from index `start`."""
 
     start: jax.Array
-    key: jax.Array
-    value: jax.Array
     scores: jax.Array
     # The derivative of the scores by the product of query and key.
     slope: jax.Array | float
@@ -50,10 +48,9 @@ class _Chunk(NamedTuple):
 class _Call:
     """One call's operands, and the loop over its tiles."""
 
-    def __init__(
-        self, tiling: Tiling, query: jax.Array, key: jax.Array, value: jax.Array, spec: Spec
-    ) -> None:
-        self.tiling, self.key, self.value, self.spec = tiling, key, value, spec
+    def __init__(self, tiling: Tiling, query: jax.Array, key: jax.Array, spec: Spec) -> None:
+        self.tiling, self.key, self.spec = tiling, key, spec
+        self.key_columns = _as_columns(key)
         self.query = self.padded(query)
         self.queries = jax.tree.map(self.padded, spec.queries.filled(*query.shape[:2]))
         self.keys = spec.keys.filled(*key.shape[:2])
@@ -97,9 +94,17 @@ class _Tile:
         """The tile's queries as [b, k, ..., t, h], or a chunk's keys as [b, k, s, h]."""
         return jnp.moveaxis(self._slice(x, chunk_start), 1, -2)
 
-    def write(self, x: jax.Array, part: jax.Array, chunk_start: Any = None) -> jax.Array:
+    def write(self, x: jax.Array, part: jax.Array) -> jax.Array:
         part = jnp.moveaxis(part, -2, 1).astype(x.dtype)
-        return jax.lax.dynamic_update_slice(x, part, self._corner(x, chunk_start))
+        return jax.lax.dynamic_update_slice(x, part, self._corner(x, None))
+
+    def read_columns(self, x: jax.Array, chunk_start: jax.Array) -> jax.Array:
+        shape = self.size.rows, self.size.heads, x.shape[2], self.size.keys
+        return jax.lax.dynamic_slice(x, _indices(self.row, self.head, 0, chunk_start), shape)
+
+    def add_to_columns(self, x: jax.Array, part: jax.Array, chunk_start: jax.Array) -> jax.Array:
+        corner = _indices(self.row, self.head, 0, chunk_start)
+        return jax.lax.dynamic_update_slice(x, self.read_columns(x, chunk_start) + part, corner)
 
     def over_chunks(self, step: Callable[[_Chunk, Any], Any], state: Any) -> Any:
         width, key_length = band_width(self.call.spec), self.call.key.shape[1]
@@ -115,12 +120,12 @@ class _Tile:
         # The last chunk moves back to fit, and then hides the keys that it would see twice.
         room = call.key.shape[1] - self.size.keys
         start = jnp.minimum(wanted, room) if room else jnp.zeros((), int)
-        key, value = self.read(call.key, start), self.read(call.value, start)
+        key = self.read_columns(call.key_columns, start)
         queries = jax.tree.map(self._slice, call.queries)
         keys = jax.tree.map(lambda x: self._slice(x, start), call.keys)
         mask = visible(queries, keys, spec.window) & (start + jnp.arange(self.size.keys) >= wanted)
 
-        scores = call.einsum("bkgth,bksh->bkgts", self.query, key) * spec.scale
+        scores = call.einsum("bkgth,bkhs->bkgts", self.query, key) * spec.scale
         slope = kept = 1.0
         if spec.soft_cap is not None:
             capped = jnp.tanh(scores / spec.soft_cap)
@@ -130,7 +135,7 @@ class _Tile:
             share = 1 - spec.dropout_rate
             kept = jax.random.bernoulli(rng, share, scores.shape) / jnp.float32(share)
         scores = jnp.where(mask[:, None, None], scores, _HIDDEN)
-        return _Chunk(start, key, value, scores, slope * spec.scale, kept)
+        return _Chunk(start, scores, slope * spec.scale, kept)
 
     def _slice(self, x: jax.Array, chunk_start: jax.Array | None = None) -> jax.Array:
         length = self.size.queries if chunk_start is None else self.size.keys
@@ -139,8 +144,17 @@ class _Tile:
 
     def _corner(self, x: jax.Array, chunk_start: jax.Array | None) -> list[jax.Array]:
         start = self.first_query if chunk_start is None else chunk_start
-        # Unsigned indices spare every slice the check for negative ones.
-        return [jnp.uint32(i) for i in (self.row, start, self.head, 0, 0)[: x.ndim]]
+        return _indices(self.row, start, self.head, 0, 0)[: x.ndim]
+
+
+def _indices(*indices: Any) -> list[jax.Array]:
+    # Unsigned indices spare every slice the check for negative ones.
+    return [jnp.uint32(index) for index in indices]
+
+
+def _as_columns(x: jax.Array) -> jax.Array:
+    """bskh as bkhs. Done once, this spares every chunk a transposition, which is slow on a CPU."""
+    return jnp.moveaxis(x, 1, 3)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -151,19 +165,21 @@ def _attend(tiling: Tiling, *operands: Any) -> jax.Array:
 def _forward(
     tiling: Tiling, query: jax.Array, key: jax.Array, value: jax.Array, spec: Spec
 ) -> tuple[jax.Array, Any]:
-    call = _Call(tiling, query, key, value, spec)
+    call = _Call(tiling, query, key, spec)
 
-    def add_chunk(chunk: _Chunk, state: Any) -> Any:
+    def add_chunk(tile: _Tile, chunk: _Chunk, state: Any) -> Any:
         mixed, total, old_peak = state
         peak = jnp.maximum(old_peak, chunk.scores.max(-1, keepdims=True))
         weights, fade = jnp.exp(chunk.scores - peak), jnp.exp(old_peak - peak)
-        mixed = mixed * fade + call.einsum("bkgts,bksh->bkgth", weights * chunk.kept, chunk.value)
+        values = tile.read(value, chunk.start)
+        mixed = mixed * fade + call.einsum("bkgts,bksh->bkgth", weights * chunk.kept, values)
         return mixed, total * fade + weights.sum(-1, keepdims=True), peak
 
     def attend_tile(tile: _Tile, results: Any) -> Any:
         mixed = jnp.zeros(tile.query.shape, jnp.float32)
         total = mixed[..., :1]
-        mixed, total, peak = tile.over_chunks(add_chunk, (mixed, total, total + _LOWEST_PEAK))
+        start = mixed, total, total + _LOWEST_PEAK
+        mixed, total, peak = tile.over_chunks(functools.partial(add_chunk, tile), start)
         # The peak's own weight is 1, so only a query that sees nothing has a smaller total.
         share = 1 / jnp.maximum(total, 0.5)
         return tuple(map(tile.write, results, (mixed * share, peak, share)))
@@ -176,8 +192,8 @@ def _forward(
 
 def _backward(tiling: Tiling, residuals: Any, d_output: jax.Array) -> Any:
     operands, output, peak, share = residuals
-    query, key, value, _ = operands
-    call = _Call(tiling, *operands)
+    query, key, value, spec = operands
+    call, value_columns = _Call(tiling, query, key, spec), _as_columns(value)
     # Softmax subtracts from each probability's gradient their mean, which is output · d_output.
     mean = jnp.sum(output.astype(jnp.float32) * d_output, axis=-1, keepdims=True)
     per_query = [call.padded(x) for x in (d_output, peak, share, mean)]
@@ -186,26 +202,31 @@ def _backward(tiling: Tiling, residuals: Any, d_output: jax.Array) -> Any:
         d_output, peak, share, mean = map(tile.read, per_query)
 
         def add_chunk(chunk: _Chunk, state: Any) -> Any:
-            d_query, *totals = state
+            d_query, d_key, d_value = state
+            keys, values = (
+                tile.read(key, chunk.start),
+                tile.read_columns(value_columns, chunk.start),
+            )
             weights = jnp.exp(chunk.scores - peak) * share
-            d_weights = call.einsum("bkgth,bksh->bkgts", d_output, chunk.value) * chunk.kept
+            d_weights = call.einsum("bkgth,bkhs->bkgts", d_output, values) * chunk.kept
             d_product = weights * (d_weights - mean) * chunk.slope
-            d_query += call.einsum("bkgts,bksh->bkgth", d_product, chunk.key)
-            d_key = call.einsum("bkgts,bkgth->bksh", d_product, tile.query)
-            d_value = call.einsum("bkgts,bkgth->bksh", weights * chunk.kept, d_output)
-            return d_query, *(
-                tile.write(total, tile.read(total, chunk.start) + part, chunk.start)
-                for total, part in zip(totals, (d_key, d_value), strict=True)
+            d_keys = call.einsum("bkgth,bkgts->bkhs", tile.query, d_product)
+            d_values = call.einsum("bkgth,bkgts->bkhs", d_output, weights * chunk.kept)
+            return (
+                d_query + call.einsum("bkgts,bksh->bkgth", d_product, keys),
+                tile.add_to_columns(d_key, d_keys, chunk.start),
+                tile.add_to_columns(d_value, d_values, chunk.start),
             )
 
         start = jnp.zeros(tile.query.shape, jnp.float32), *gradients[1:]
         d_query, d_key, d_value = tile.over_chunks(add_chunk, start)
         return tile.write(gradients[0], d_query), d_key, d_value
 
-    per_key = jnp.zeros_like(key, jnp.float32)
+    per_key = jnp.zeros_like(value_columns, jnp.float32)
     start = jnp.zeros_like(call.query), per_key, per_key
-    d_query, d_key, d_value = call.over_tiles(differentiate_tile, start)
-    return d_query[:, : query.shape[1]], d_key.astype(key.dtype), d_value.astype(value.dtype), None
+    d_query, *d_columns = call.over_tiles(differentiate_tile, start)
+    d_key, d_value = (jnp.moveaxis(x, 3, 1).astype(key.dtype) for x in d_columns)
+    return d_query[:, : query.shape[1]], d_key, d_value, None
 
 
 _attend.defvjp(_forward, _backward)

@@ -41,10 +41,14 @@ def test_published_configs(name, shared):
         tiny_settings("ultrabert", attention_windows=[None, 7, 7], rope_theta=[5.0, 6.0, 6.0]),
         tiny_settings("ultrabert", id2label={"1": "yes", "0": "no"}, torch_dtype="bfloat16"),
         tiny_settings("modernbert", rope_scaling=LINEAR, global_rope_theta=5.0, num_labels=3),
-        tiny_settings("modernbert", rope_parameters={FULL: {"rope_theta": 7.0}}, global_rope_theta=5.0),
-        tiny_settings("modernbert", global_attn_every_n_layers=2, position_embedding_type="absolute"),
+        tiny_settings(
+            "modernbert", rope_parameters={FULL: {"rope_theta": 7.0}}, global_rope_theta=5.0
+        ),
+        tiny_settings(
+            "modernbert", global_attn_every_n_layers=2, position_embedding_type="absolute"
+        ),
     ],
-)  # fmt: skip
+)
 def test_defaults_and_older_keys(settings):
     assert_read_as_transformers_does(settings)
 

@@ -49,7 +49,16 @@ def torch_tables(rope, positions, head_dim=128):
         ({"rope_theta": 160_000.0}, 64),
         ({"type": "linear", "factor": 3.0}, 128),
         ({"rope_type": "proportional", "factor": 2.0, "partial_rotary_factor": 0.4}, 128),
-        ({"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}, 128),
+        (
+            {
+                "rope_type": "llama3",
+                "factor": 8.0,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                **ORIGINAL,
+            },
+            128,
+        ),
         ({"rope_type": "yarn", "factor": 4.0, **ORIGINAL}, 128),
         ({"rope_type": "yarn", "factor": None, "beta_fast": 16, "beta_slow": 2, **ORIGINAL}, 128),
         ({"rope_type": "yarn", "factor": 3.0, "mscale": 0.7, "mscale_all_dim": 1.3}, 128),
@@ -57,7 +66,7 @@ def torch_tables(rope, positions, head_dim=128):
         ({**LONGROPE, **ORIGINAL}, 128),
         ({**LONGROPE, "factor": 2.0}, 128),
     ],
-)  # fmt: skip
+)
 @pytest.mark.parametrize("last", [2047, 32_767])
 def test_tables_equal_transformers_at_far_positions(rope, head_dim, last):
     positions = np.linspace(0, last, 16).astype(int)

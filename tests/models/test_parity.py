@@ -1,6 +1,5 @@
 """Every class against eager transformers, in outputs, loss and gradients, on random weights."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -98,7 +97,11 @@ def check(family, head, *, training=False, **overrides):
 CASES = [
     ("ultrabert", "none", {"num_hidden_layers": 8, "rms_norm_eps": 0.1, "pad_token_id": None}),
     ("ultrabert", "masked-lm", {}),
-    ("ultrabert", "masked-lm", {"tie_word_embeddings": True, "num_key_value_heads": 2, "head_dim": 12}),
+    (
+        "ultrabert",
+        "masked-lm",
+        {"tie_word_embeddings": True, "num_key_value_heads": 2, "head_dim": 12},
+    ),
     ("ultrabert", SEQUENCE, {"num_labels": 3, "attention_bias": True, "hidden_act": "gelu"}),
     ("ultrabert", SEQUENCE, {"num_labels": 1, "classifier_pooling": "mean", "mlp_bias": True}),
     ("ultrabert", SEQUENCE, {"problem_type": "multi_label_classification", "sliding_window": 1}),
@@ -106,12 +109,24 @@ CASES = [
     ("ultrabert", SPAN, {"attention_windows": [None, 6, None], "rope_theta": [900.0, 50.0, 900.0]}),
     ("modernbert", "none", {"num_hidden_layers": 7, "norm_eps": 0.1, "norm_bias": True}),
     ("modernbert", "masked-lm", {}),
-    ("modernbert", "masked-lm", {"tie_word_embeddings": False, "decoder_bias": False, "num_hidden_layers": 1}),
-    ("modernbert", SEQUENCE, {"classifier_pooling": "mean", "classifier_bias": True, "mlp_bias": True}),
+    (
+        "modernbert",
+        "masked-lm",
+        {"tie_word_embeddings": False, "decoder_bias": False, "num_hidden_layers": 1},
+    ),
+    (
+        "modernbert",
+        SEQUENCE,
+        {"classifier_pooling": "mean", "classifier_bias": True, "mlp_bias": True},
+    ),
     ("modernbert", SEQUENCE, {"problem_type": "regression", "classifier_activation": "silu"}),
-    ("modernbert", TOKEN, {"attention_bias": True, "hidden_activation": "silu", "local_attention": 5}),
+    (
+        "modernbert",
+        TOKEN,
+        {"attention_bias": True, "hidden_activation": "silu", "local_attention": 5},
+    ),
     ("modernbert", SPAN, {"global_attn_every_n_layers": 2}),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize(
