@@ -90,7 +90,7 @@ def _time(call: Callable[[], Any], wait: Callable[[Any], None], seconds: float) 
     """The seconds a call of each burst, over about `seconds` but at least one call."""
     deadline = time.perf_counter() + seconds
     warm_up = _burst(call, wait, 1)[0]
-    times = []
+    times: list[float] = []
     while time.perf_counter() < deadline:
         times.append(_burst(call, wait, max(round(_BURST / min(times or [warm_up])), 1))[0])
     return times or [warm_up]

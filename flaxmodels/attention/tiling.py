@@ -67,22 +67,25 @@ def band_width(spec: Spec) -> int | None:
 def key_ranges(
     queries: Tokens, keys: Tokens, spec: Spec, tiling: Tiling
 ) -> tuple[jax.Array, jax.Array]:
-    """The first key that each tile may see, and one past its last, as [row groups, blocks]."""
-    assert queries.segment_ids is not None and keys.segment_ids is not None
-    batch, key_length = keys.segment_ids.shape
+    """The first key that each tile may see, and one past its last, as [row groups, blocks].
+
+    `queries` and `keys` are `filled`, and the queries padded to whole blocks.
+    """
+    (own_ids, own_positions), (key_ids, key_positions) = map(jax.tree.leaves, (queries, keys))
+    batch, key_length = key_ids.shape
     left, right = spec.window
 
     def overlap(of_queries: jax.Array, of_keys: jax.Array, left: int, right: int) -> jax.Array:
-        query_low, query_high = _extremes(of_queries, queries.segment_ids, tiling.queries)
-        key_low, key_high = _extremes(of_keys, keys.segment_ids, _GRAIN)
+        query_low, query_high = _extremes(of_queries, own_ids, tiling.queries)
+        key_low, key_high = _extremes(of_keys, key_ids, _GRAIN)
         return (key_high[:, None] >= query_low[..., None] - left) & (
             key_low[:, None] <= query_high[..., None] + right
         )
 
-    seen = overlap(queries.segment_ids, keys.segment_ids, 0, 0)
+    seen = overlap(own_ids, key_ids, 0, 0)
     if spec.has_positions:
         reach = (_FAR // 2 if limit is None else limit for limit in spec.window)
-        seen &= overlap(queries.positions, keys.positions, *reach)
+        seen &= overlap(own_positions, key_positions, *reach)
     seen = seen.reshape(batch // tiling.rows, tiling.rows, *seen.shape[1:]).any(axis=1)
     runs = jnp.arange(seen.shape[2]) * _GRAIN
     start = jnp.where(seen, runs, key_length).min(axis=2)

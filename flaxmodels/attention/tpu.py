@@ -40,8 +40,8 @@ def attend(
 
     segment_ids = None
     if spec.keys.segment_ids is not None or key_length % block:
-        own = pad(spec.queries.filled(batch, length).segment_ids)
-        theirs = pad(spec.keys.filled(batch, key_length).segment_ids)
+        filled = spec.queries.filled(batch, length), spec.keys.filled(batch, key_length)
+        own, theirs = (tokens.segment_ids for tokens in jax.tree.map(pad, filled))
         segment_ids = splash.SegmentIds(jnp.where(own == PADDING, _UNMATCHED, own), theirs)
     scaled = (query.astype(jnp.float32) * spec.scale).astype(query.dtype)
     query, key, value = (pad(x).swapaxes(1, 2) for x in (scaled, key, value))
@@ -49,7 +49,9 @@ def attend(
     mask = _mask((query.shape[2], key.shape[2]), spec.window)
     kernel = splash.make_splash_mha_single_device(
         splash.MultiHeadMask([mask] * heads),
-        block_sizes=splash.BlockSizes(*[block] * 8),
+        block_sizes=splash.BlockSizes(
+            block, block, block_q_dkv=block, block_kv_dkv=block, block_q_dq=block, block_kv_dq=block
+        ),
         attn_logits_soft_cap=spec.soft_cap,
         residual_checkpoint_name=RESIDUALS,
         interpret=interpret,

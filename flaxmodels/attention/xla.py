@@ -126,7 +126,8 @@ class _Tile:
         mask = visible(queries, keys, spec.window) & (start + jnp.arange(self.size.keys) >= wanted)
 
         scores = call.einsum("bkgth,bkhs->bkgts", self.query, key) * spec.scale
-        slope = kept = 1.0
+        slope: jax.Array | float = 1.0
+        kept: jax.Array | float = 1.0
         if spec.soft_cap is not None:
             capped = jnp.tanh(scores / spec.soft_cap)
             scores, slope = spec.soft_cap * capped, 1 - capped * capped

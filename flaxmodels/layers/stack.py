@@ -1,5 +1,6 @@
 """The layer stack: a scan over the repeating pattern of layer types, with the rest unrolled."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,17 +12,18 @@ import jax.numpy as jnp
 from flaxmodels.attention.spec import RESIDUALS
 from flaxmodels.configs.errors import UserError
 from flaxmodels.layers.context import Context, Record
+from flaxmodels.layers.paired import FUSED_PRODUCTS
 from flaxmodels.sharding import constrain
 
 _policies = jax.checkpoint_policies
-_attention_saveable = _policies.save_only_these_names(RESIDUALS)
 
 # What a layer keeps for the backward pass beside its input, from least to most.
 REMAT_POLICIES: dict[str, Callable[..., bool]] = {
     "full": _policies.nothing_saveable,
-    "save_attention": _attention_saveable,
+    "save_attention": _policies.save_only_these_names(RESIDUALS),
     "save_matmuls": _policies.save_from_both_policies(
-        _attention_saveable, _policies.dots_with_no_batch_dims_saveable
+        _policies.save_only_these_names(RESIDUALS, FUSED_PRODUCTS),
+        _policies.dots_with_no_batch_dims_saveable,
     ),
 }
 
@@ -53,7 +55,7 @@ class LayerStack(nn.Module):
             return x, []
         layer = self.new_layer(parent=None)
         if self.is_initializing() and not self.variables.get("params"):
-            self._initialise(layer, x, contexts[self.layer_types[0]].replace(deterministic=True))
+            self._initialise(layer, x, contexts[self.layer_types[0]])
         params = self.variables.get("params", {})
         if {len(leaf) for leaf in jax.tree.leaves(params)} != {depth}:
             raise UserError(f"The params under {'/'.join(self.path)} must stack {depth} layers.")
@@ -71,7 +73,7 @@ class LayerStack(nn.Module):
 
     def _initialise(self, layer: nn.Module, x: jax.Array, context: Context) -> None:
         keys = jax.random.split(self.make_rng("params"), len(self.layer_types))
-        context = context.replace(backend="reference")
+        context = dataclasses.replace(context, backend="reference", deterministic=True)
         # Under jit the forward pass that `init` traces is never run.
         init = jax.jit(jax.vmap(layer.init, in_axes=(0, None, None)))
         for name, subtree in init(keys, x, context)["params"].items():

@@ -128,6 +128,14 @@ def test_the_head_runs_alone_on_gathered_states(family):
     assert_close(logits, run(model, params, IDS).logits[0, np.array([3, 17])])
 
 
+def test_a_model_runs_under_vmap_even_where_rows_visit_different_keys():
+    model, params = tiny_model("ultrabert", "none", num_hidden_layers=1, layer_types=[FULL])
+    batch = tiny_batch((1100, 30))
+    rows = {name: values[:, None] for name, values in batch.items()}
+    mapped = jax.jit(jax.vmap(lambda row: model.apply({"params": params}, **row)[0]))(rows)
+    assert_close(mapped[:, 0], run(model.clone(attention="reference"), params, **batch)[0])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("remat", REMAT_POLICIES)
 def test_remat_changes_no_gradient_even_with_dropout(remat):
