@@ -126,8 +126,8 @@ def _position(
         return Record(0, 0, corpus.tokens, config.flat())
     if is_own and origin.record.tokens != corpus.tokens:
         raise UserError(
-            f"data.train had {origin.record.tokens} tokens and now has {corpus.tokens}. Restore the "
-            "stores, or branch from this run."
+            f"data.train had {origin.record.tokens} tokens and now has {corpus.tokens}. Restore "
+            "the stores, or branch from this run."
         )
     rows = origin.first_row(config.data.length)
     return Record(origin.record.step, rows, corpus.tokens, config.flat())
