@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import math
 import os
 import sys
 from collections.abc import Iterator
@@ -13,8 +14,10 @@ from etils import epath
 from flaxmodels.configs.errors import UserError
 
 _BLOCK_BYTES = 4 << 20
-# Old code pages cannot be told apart by a few accents, so only the most common one is offered.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+# The encodings in order of preference, and how garbled a text may look in each. Bytes are seldom
+# valid UTF-8 by chance, UTF-16 and UTF-32 need their byte-order mark, and old code pages cannot be
+# told apart by a few accents, so only the most common one is offered.
+_MOST_CHAOS = {"utf_8": math.inf, "utf_16": math.inf, "utf_32": math.inf, "cp1252": 0.2}
 
 
 def read_lines(path: str | os.PathLike[str]) -> Iterator[str]:
@@ -70,8 +73,12 @@ def _first_block(stream: IO[bytes]) -> bytes:
 
 def _encoding(block: bytes, name: str) -> str:
     matches = charset_normalizer.from_bytes(
-        block, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+        block, cp_isolation=list(_MOST_CHAOS), threshold=math.inf, preemptive_behaviour=False
     )
-    if (match := matches.best()) is None:
-        raise UserError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-    return match.encoding
+    chaos = {match.encoding: match.chaos for match in matches}
+    if b"\0" in block[:2] and "utf_32" not in chaos:  # UTF-16 without its mark passes for UTF-8.
+        chaos.clear()
+    for encoding, most in _MOST_CHAOS.items():
+        if encoding in chaos and chaos[encoding] <= most:
+            return encoding
+    raise UserError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")

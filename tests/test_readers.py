@@ -13,13 +13,20 @@ def lines_of(data):
     return list(readers.decode_lines(io.BytesIO(data), "notes.txt"))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("ends_the_last", [True, False])
 def test_files_as_people_save_them(tmp_path, encoding, line_end, ends_the_last):
     path = tmp_path / "notes.txt"
     path.write_bytes((line_end.join(LINES) + line_end * ends_the_last).encode(encoding))
     assert list(readers.read_lines(path)) == LINES
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("café", "cp1252"), ("£5 note", "cp1252"), ("ÃÂÃ ½±×÷ §¶", "utf-8")]
+)
+def test_a_few_odd_characters_are_not_taken_for_another_encoding(text, encoding):
+    assert lines_of(text.encode(encoding)) == [text]
 
 
 @settings(derandomize=True, deadline=None)
@@ -42,7 +49,11 @@ def test_a_late_byte_of_another_encoding_is_reported_with_its_line(monkeypatch):
 
 @pytest.mark.parametrize(
     "data",
-    [bytes(range(256)) * 8, "Съешь же ещё этих мягких французских булок.\n".encode("cp1251") * 9],
+    [
+        "Without its mark".encode("utf-16-le"),
+        bytes(range(256)) * 8,
+        "Съешь же ещё этих мягких французских булок.\n".encode("cp1251") * 9,
+    ],
 )
 def test_what_cannot_be_decoded_is_refused(data):
     with pytest.raises(UserError, match="Save it as UTF-8"):
