@@ -86,7 +86,7 @@ def embedding_config(files: Mapping[str, bytes]) -> EmbeddingConfig:
         if encoder.get(key):
             raise UserError(f"{_ENCODER_CONFIG} sets {key}, which is not supported.")
     flagged = [mode for mode, flag in POOLING_FLAGS.items() if pooling.get(flag)]
-    modes = pooling.get("pooling_mode") or flagged or "mean"
+    modes: Any = pooling.get("pooling_mode") or flagged or "mean"
     return EmbeddingConfig(
         pooling=(modes,) if isinstance(modes, str) else modes,
         include_prompt=pooling.get("include_prompt", True),

@@ -20,6 +20,7 @@ from flaxmodels.convert import folders, staging, stored
 from flaxmodels.convert.names import TABLES
 from flaxmodels.convert.pytorch import export_tensors
 from flaxmodels.convert.tensors import write_safetensors
+from flaxmodels.inference import jit_inference
 from flaxmodels.layers.segments import count_segments
 from flaxmodels.loading import accounting, inputs
 from flaxmodels.tokenizer import Tokenizer
@@ -83,7 +84,7 @@ class LoadedModel:
         """
         given = {"input_ids": input_ids, "attention_mask": attention_mask, **others}
         given = {name: values for name, values in given.items() if values is not None}
-        static = {
+        static: dict[str, Any] = {
             "output_hidden_states": output_hidden_states,
             "output_attentions": output_attentions,
             **({} if num_segments is None else {"num_segments": num_segments}),
@@ -163,7 +164,7 @@ class LoadedModel:
                 write_safetensors(staged, export_tensors(params, table, self.head))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jit_inference, static_argnums=(0, 1))
 def _apply(
     model: models.Model, static: tuple[tuple[str, Any], ...], params: Any, arrays: Any
 ) -> Any:

@@ -12,6 +12,7 @@ import jax
 
 from flaxmodels import loading, sharding
 from flaxmodels.configs.errors import UserError
+from flaxmodels.inference import jit_inference
 from flaxmodels.loading.inputs import max_length
 from flaxmodels.loading.loader import Source
 from flaxmodels.models import Model
@@ -59,7 +60,8 @@ class Pipeline:
     @classmethod
     def load(cls, source: Source, **options: Any) -> loading.LoadedModel:
         """Loads no more of the checkpoint than the task needs, and never draws a head."""
-        return loading.load(source, **({} if cls.head else {"head": "none"}) | options)
+        options.setdefault("head", None if cls.head else "none")
+        return loading.load(source, **options)
 
     def __init__(self, model: loading.LoadedModel, batch_tokens: int | None = None) -> None:
         if self.head not in (None, model.head):
@@ -111,7 +113,9 @@ class Pipeline:
                 (first, worker.submit(self._tokenize, window, first, job))
                 for first, window in _windows(texts, self.batch_tokens)
             )
-            for (first, ids), following in itertools.pairwise(itertools.chain(windows, [None])):
+            following = next(windows, None)
+            while following:
+                (first, ids), following = following, next(windows, None)
                 alone = first == 0 and following is None
                 for batch in pack(ids.result(), self.batch_tokens, self._shards, alone):
                     yield first, batch
@@ -169,4 +173,4 @@ def encode(model: Model, params: Any, input_ids: jax.Array, segment_ids: jax.Arr
     return output.last_hidden_state
 
 
-compiled_encode = jax.jit(encode, static_argnums=0)
+compiled_encode = jit_inference(encode, static_argnums=0)

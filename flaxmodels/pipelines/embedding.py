@@ -11,6 +11,7 @@ import numpy as np
 
 from flaxmodels.configs.errors import UserError, check_choice
 from flaxmodels.convert import sentence_transformers
+from flaxmodels.inference import jit_inference
 from flaxmodels.layers.segments import pool, segment_positions
 from flaxmodels.loading import LoadedModel
 from flaxmodels.loading.loaded_model import to_host
@@ -109,7 +110,7 @@ class EmbeddingPipeline(Pipeline):
         return len(ids) - (ids[-1] in self.tokenizer.all_special_ids)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jit_inference, static_argnums=(0, 1))
 def _embed(
     model: Model,
     modes: tuple[str, ...],

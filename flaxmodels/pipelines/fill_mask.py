@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from flaxmodels.configs.errors import UserError
+from flaxmodels.inference import jit_inference
 from flaxmodels.loading.loaded_model import to_host
 from flaxmodels.models import Model
 from flaxmodels.pipelines.base import Job, Pipeline, compiled_encode
@@ -106,7 +107,7 @@ class FillMaskPipeline(Pipeline):
 
     def _result(self, ids: np.ndarray, ranked: Iterator[tuple[list[float], list[int]]]) -> Any:
         tokenizer = self.tokenizer
-        positions = np.flatnonzero(ids == tokenizer.mask_token_id)
+        positions = np.flatnonzero(ids == tokenizer.mask_token_id).tolist()
         alone = len(positions) == 1
 
         def guess(position: int, score: float, token: int) -> Guess:
@@ -124,7 +125,7 @@ class FillMaskPipeline(Pipeline):
         return guesses[0] if alone else guesses
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jit_inference, static_argnums=(0, 1))
 def _best(
     model: Model,
     top_k: int,
