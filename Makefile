@@ -3,7 +3,9 @@
 PYTHON ?= python3
 # The newest jax needs Python 3.12.
 NEWER_PYTHON ?= $(shell .ci/newer-python)
+# Compiling only the modules that get imported saves minutes, provided that Python keeps them.
 INSTALL = -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 PYTEST = .venv/bin/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
 # These compile for H100s, which takes the CUDA build of jax but no GPU.
 H100_TESTS = tests/attention/test_h100_compile.py
