@@ -15,14 +15,14 @@ _WORKLOADS = {
     "cuda": ([(64, 512), (4, 8192), (1, 32_768)], 256),
 }
 _DTYPES = {"cpu": ("float32", "bfloat16"), "cuda": ("bfloat16",)}
-# For mixed lengths: our packed rows, and transformers' batches of texts sorted by length.
-_ROW_LENGTH = 1024
+_LONGEST_TEXT = 1024
+# transformers takes texts of mixed length sorted, in padded batches of this many.
 _TEXTS_A_BATCH = {"cpu": 2, "cuda": 32}
 
 
 def rows(device: str) -> Iterator[Row]:
     shapes, texts = _WORKLOADS[device]
-    lengths = np.random.default_rng(0).lognormal(5, 0.9, texts).clip(8, _ROW_LENGTH).astype(int)
+    lengths = np.random.default_rng(0).lognormal(5, 0.9, texts).clip(8, _LONGEST_TEXT).astype(int)
     for dtype in _DTYPES[device]:
         for shape in shapes:
             ids = _token_ids(*shape)
@@ -67,10 +67,11 @@ def _ours(ids: np.ndarray, dtype: str) -> Callable[[], Any]:
 
 def _ours_mixed(texts: list[np.ndarray], dtype: str) -> Callable[[], Any]:
     """Each text's first state, from rows into which the texts are packed first-fit."""
-    ids, segment_ids = np.zeros((2, len(texts), _ROW_LENGTH), np.int32)
+    row_length = 1 << (len(texts[0]) - 1).bit_length()
+    ids, segment_ids = np.zeros((2, len(texts), row_length), np.int32)
     used, starts = np.zeros(len(texts), int), []
     for number, text in enumerate(texts, 1):
-        row = int(np.argmax(used + len(text) <= _ROW_LENGTH))
+        row = int(np.argmax(used + len(text) <= row_length))
         place = np.s_[row, used[row] : used[row] + len(text)]
         ids[place], segment_ids[place] = text, number
         starts.append((row, used[row]))

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from flaxmodels.attention.spec import PADDING, Spec, Tokens, pad_to_multiple
 from flaxmodels.hardware import target_device
 
+# About how many scores one device forms at a time.
+_CPU_SCORES, _ACCELERATOR_SCORES = 2**21, 2**25
 # A band up to this wide is one chunk of keys; a wider one is swept like a global layer.
 _NARROW_BAND = 1024
 # What segments and positions let a tile see is worked out for runs of this many keys.
@@ -33,13 +35,13 @@ def choose_tiling(query_shape: tuple[int, ...], key_shape: tuple[int, ...], spec
     narrow = width is not None and width <= _NARROW_BAND
     on_cpu = target_device().platform == "cpu"
     mesh = jax.sharding.get_abstract_mesh()
-    scores = 2**19 if on_cpu else 2**25 * max(mesh.size, 1)
     if on_cpu:
         # Large tiles multiply faster; small ones skip more between the texts of a packed row.
         keys = 512 if spec.keys.segment_ids is not None and key_length <= 2048 else 1024
         queries = 128 if narrow else keys // 2
     else:
-        side = 2 ** round(math.log2(scores / (batch * heads)) / 2)
+        per_head = _ACCELERATOR_SCORES * max(mesh.size, 1) / (batch * heads)
+        side = 2 ** round(math.log2(per_head) / 2)
         keys = min(max(side, 256), 2048)
         queries = max(keys // 4, 128) if narrow else keys
 
@@ -53,9 +55,10 @@ def choose_tiling(query_shape: tuple[int, ...], key_shape: tuple[int, ...], spec
     # Rows and heads may be split over devices, and a tile that took some would gather them all.
     if not on_cpu or (mesh.size > 1 and not mesh.are_all_axes_manual):
         return Tiling(batch, key_heads, queries, keys)
-    room = scores // (queries * keys * heads // key_heads)
+    room = _CPU_SCORES // (queries * keys * heads // key_heads)
     tile_heads = _largest_divisor(key_heads, room)
-    return Tiling(_largest_divisor(batch, room // tile_heads), tile_heads, queries, keys)
+    # Rows that share a tile visit each other's keys, so only small tiles take several.
+    return Tiling(_largest_divisor(batch, room // tile_heads // 4), tile_heads, queries, keys)
 
 
 def band_width(spec: Spec) -> int | None:

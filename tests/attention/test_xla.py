@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractDevice, AbstractMesh, NamedSharding, PartitionSpec
 
 from flaxmodels import sharding
 from flaxmodels.attention import reference, xla
@@ -92,6 +92,18 @@ def test_tiles_visit_few_keys_beside_those_that_they_see(options, keys_per_query
     tiling = Tiling(1, 6, 128 if options.get("window") == (128, 128) else 256, 512)
     start, stop = key_ranges(tokens, tokens, spec, tiling)
     assert np.maximum(stop - start, 0).mean() <= keys_per_query
+
+
+@pytest.mark.parametrize("shape", [(64, 512), (16, 2048), (1, 32_768)])
+@pytest.mark.parametrize("window", [(128, 128), None])
+def test_an_accelerator_gets_few_tiles_of_all_rows_and_heads(shape, window):
+    x = jax.ShapeDtypeStruct((*shape, 6, 128), jnp.float32)
+    card = AbstractMesh((1,), ("fsdp",), abstract_device=AbstractDevice("NVIDIA H100", 132, "gpu"))
+    with jax.sharding.use_abstract_mesh(card):
+        tiling = choose_tiling(x.shape, x.shape, checked_spec(x, x, window=window))
+    assert (tiling.rows, tiling.heads) == (shape[0], 6)
+    assert shape[1] / tiling.queries <= 64
+    assert np.prod(tiling) <= 2**26
 
 
 @pytest.mark.parametrize("window", [(128, 128), None])

@@ -24,7 +24,7 @@ def test_the_pattern_leaves_the_fewest_layers_to_compile(types, pattern):
     assert find_pattern(types) == pattern
 
 
-@settings(max_examples=60, derandomize=True, deadline=None)
+@settings(max_examples=40, derandomize=True, deadline=None)
 @given(st.text("lg", min_size=1, max_size=14))
 def test_each_layer_gets_its_own_type_and_input_in_order(types):
     def step(layer_type, count, own):

@@ -2,23 +2,37 @@
 
 import json
 
+import jax
 import numpy as np
 import pytest
 
 import flaxmodels as fm
-from flaxmodels.models import HEADS
+from flaxmodels.configs import config_from_dict
+from flaxmodels.models import HEADS, UltrabertModel, param_shapes
 from tests.helpers import assert_close, torch_model
 
-torch = pytest.importorskip("torch")
+
+@pytest.fixture
+def settings(shared):
+    return json.loads((shared / "reference/configs/UltraBERT-150M/config.json").read_text())
+
+
+def test_32768_tokens_need_under_3_gb_of_arrays(settings):
+    """That leaves 1 GB of 4 for the process itself."""
+    model = UltrabertModel(config_from_dict(settings))
+    ids = jax.ShapeDtypeStruct((1, 32_768), np.int32)
+    lowered = jax.jit(model.apply).lower({"params": param_shapes(model)}, ids, ids)
+    memory = lowered.compile().memory_analysis()
+    kinds = "argument", "output", "temp"
+    assert sum(getattr(memory, f"{kind}_size_in_bytes") for kind in kinds) < 3e9
 
 
 @pytest.mark.parametrize(
     "head",
     [pytest.param(head, marks=[] if head == "masked-lm" else pytest.mark.slow) for head in HEADS],
 )
-def test_the_published_150m_shape(head, shared):
-    published = shared / "reference/configs/UltraBERT-150M/config.json"
-    settings = json.loads(published.read_text())
+def test_the_published_150m_shape(head, settings):
+    torch = pytest.importorskip("torch")
     theirs = torch_model(settings, head, gain=0.55)
     names = {"head.decoder.weight": "cls.weight"}
     tensors = {
