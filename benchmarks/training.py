@@ -109,7 +109,11 @@ def _theirs(
         with torch.autocast(device, torch.bfloat16, enabled=dtype == "bfloat16"):
             loss = forward(ids, labels=labels).loss
         loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(weights, 1.0)
+        norm = None
+        if not optimizer.state:
+            # For the comparison only: PyTorch's own float32 norm of so many values is inexact.
+            norm = sum(weight.grad.double().square().sum() for weight in weights).sqrt()
+        torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         return loss.detach(), norm

@@ -198,6 +198,10 @@ class RunConfig:
         if self.cluster != ClusterConfig() and not self.distributed:
             raise UserError("The cluster keys need distributed=true.")
 
+    def last_step(self, steps: int) -> int:
+        """Where a run ends whose schedule has `steps`."""
+        return min(steps, self.stop_at or steps)
+
     def flat(self) -> dict[str, Any]:
         """Every setting by its dotted key."""
         return flatten(dataclasses.asdict(self))

@@ -10,9 +10,12 @@ from collections.abc import Callable, Iterator
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.sharding import Mesh
 
+from flaxmodels.configs import ModelConfig
 from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import RunConfig
+from flaxmodels.sharding import make_mesh
 
 _MESSAGE_BYTES = 2048
 
@@ -46,6 +49,10 @@ def mesh_axes(config: RunConfig, devices: int, heads: int) -> dict[str, int]:
     if set(axes.values()) == {-1} and rows < devices and heads % spare == 0:
         axes["tensor"] = spare
     return axes
+
+
+def run_mesh(config: RunConfig, model: ModelConfig) -> Mesh:
+    return make_mesh(**mesh_axes(config, jax.device_count(), model.num_attention_heads))  # type: ignore[arg-type]
 
 
 def is_primary() -> bool:

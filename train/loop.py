@@ -61,7 +61,7 @@ class Loop:
                     self._read(monitor, *unread)
                 unread = step, metrics
 
-                stopped_by = stop_requested(step)
+                stopped_by = stop_requested(step) if step < end else None
                 evaluates = step % config.eval.every == 0 or step == end
                 save_is_due |= bool(stopped_by) or step == end or self._is_saved(step)
                 if evaluates or save_is_due:

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from rich import console, progress
 
-from flaxmodels.train.hardware import peak_flops
+from flaxmodels.train.chips import peak_flops
 from flaxmodels.train.logs import Line, Logs
 from flaxmodels.train.step import TrainStep
 
@@ -37,6 +37,7 @@ class Monitor:
         self._first = self._since = step, time.monotonic()
         self._reported_at = -math.inf
         self._waited = 0.0
+        self._unread_waits: list[float] = []
         self._skipped = 0
         self._is_tracing = False
 
@@ -61,7 +62,7 @@ class Monitor:
     def waiting_for_data(self) -> Iterator[None]:
         start = time.monotonic()
         yield
-        self._waited += time.monotonic() - start
+        self._unread_waits.append(time.monotonic() - start)
 
     @contextlib.contextmanager
     def off_the_clock(self) -> Iterator[None]:
@@ -76,6 +77,7 @@ class Monitor:
 
     def after(self, step: int, finite: bool) -> None:
         self._bar.update(self._task, completed=step)
+        self._waited += self._unread_waits.pop(0)
         self._skipped += not finite
         if self._profile and step == self._profile[1]:
             self._stop_trace()

@@ -15,6 +15,7 @@ from flaxmodels.convert.folders import CONFIG, json_bytes, open_folder
 from flaxmodels.convert.staging import staged_folder
 from flaxmodels.models import model_class, param_shapes
 from flaxmodels.tokenizer import Tokenizer
+from flaxmodels.train.cluster import run_mesh
 from flaxmodels.train.data import manifest, python_docs
 from flaxmodels.train.data.bpe import train_tokenizer
 from flaxmodels.train.data.documents import read_pieces
@@ -23,6 +24,7 @@ from flaxmodels.train.data.rows import Rows
 from flaxmodels.train.data.sources import Source, find_source, open_stores
 from flaxmodels.train.data.stream import Corpus
 from flaxmodels.train.data.tokenizing import tokenize
+from flaxmodels.train.layout import BatchLayout
 from flaxmodels.train.objectives import MODEL_HEADS, SpecialTokens
 from flaxmodels.train.run_folder import RunFolder
 from flaxmodels.train.start import Start
@@ -41,7 +43,7 @@ def prepare(config: RunConfig, run: RunFolder, branch: Start | None) -> None:
         folder.rmtree(missing_ok=True)
     run.tokenized.mkdir(parents=True, exist_ok=True)
     origin = os.fspath(branch.run.model) if branch else config.init
-    started = _read_config(origin) if origin else None
+    started = read_config(origin) if origin else None
     model = model_config(config, started)
     if started:
         _check_same_weights(config, started, model)
@@ -50,6 +52,8 @@ def prepare(config: RunConfig, run: RunFolder, branch: Start | None) -> None:
             f"data.length={config.data.length} is above the model's max_position_embeddings, "
             f"{model.max_position_embeddings}."
         )
+    # Said now, and not after minutes of tokenizing.
+    BatchLayout(config.batch_size, config.accumulation, run_mesh(config, model))
 
     training = [_source(patterns, run) for patterns, _ in config.data.train_sources]
     sources = {f"train-{number}": source for number, source in enumerate(training)}
@@ -72,7 +76,7 @@ def prepare(config: RunConfig, run: RunFolder, branch: Start | None) -> None:
 
 
 def read_model(run: RunFolder) -> tuple[ModelConfig, Tokenizer]:
-    return _read_config(os.fspath(run.model)), Tokenizer.load(run.model)
+    return read_config(os.fspath(run.model)), Tokenizer.load(run.model)
 
 
 def special_tokens(tokenizer: Tokenizer) -> SpecialTokens:
@@ -88,7 +92,9 @@ def open_corpus(config: RunConfig, run: RunFolder, tokenizer: Tokenizer) -> Corp
 
     def rows(name: str) -> Rows:
         # The run's own stores are listed by relative paths, so that its folder can move.
-        opened = open_stores([run.tokenized / path for path in stores[name]], fingerprint)
+        opened = open_stores(
+            [run.tokenized / epath.Path(path) for path in stores[name]], fingerprint
+        )
         found = Rows(opened, config.data.length, bos_id, len(tokenizer))
         if not found:
             patterns = config.data.eval if name == "eval" else config.data.train
@@ -101,7 +107,7 @@ def open_corpus(config: RunConfig, run: RunFolder, tokenizer: Tokenizer) -> Corp
     return Corpus(training, config.seed, held_out, config.data.holdout)
 
 
-def _read_config(source: str) -> ModelConfig:
+def read_config(source: str) -> ModelConfig:
     return config_from_dict(open_folder(source).read_json(CONFIG))
 
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from flaxmodels.configs.errors import UserError
-from flaxmodels.convert.folders import RUN_FILE, RUN_VERSION, as_path, in_bucket, json_bytes
-from flaxmodels.train.data.files import PARTIAL, write_file
+from flaxmodels.convert.folders import RUN_FILE, RUN_VERSION, in_bucket, json_bytes
+from flaxmodels.train.data.files import PARTIAL, absolute, write_file
 from flaxmodels.train.data.manifest import read_versioned
 
 _FORMAT = "flaxmodels-run"
@@ -17,7 +17,7 @@ _FORMAT = "flaxmodels-run"
 
 class RunFolder:
     def __init__(self, location: str | os.PathLike[str]) -> None:
-        self.root = root = as_path(location).resolve()
+        self.root = root = absolute(location)
         self.config = root / "config.yaml"
         self.model = root / "model"
         self.tokenized = root / "tokenized"

@@ -9,7 +9,7 @@ from typing import Any
 from etils import epath
 
 from flaxmodels.configs.errors import UserError
-from flaxmodels.configs.run import RunConfig
+from flaxmodels.configs.run import REQUIRED, RunConfig
 from flaxmodels.convert.folders import as_path
 from flaxmodels.train.checkpoints import Record, kept_steps, read_record
 from flaxmodels.train.run_folder import RunFolder
@@ -38,6 +38,19 @@ class Start:
     def first_row(self, length: int) -> int:
         """The position in a stream whose rows have `length` tokens."""
         return self.record.rows * self.record.settings["data.length"] // length
+
+
+def with_inherited_data(config: RunConfig, run: RunFolder) -> RunConfig:
+    """A branch that names no data goes on with that of the run it came from."""
+    if not config.branch or config.data.train != REQUIRED:
+        return config
+    steps = kept_steps(run.checkpoints)
+    origin = _start(run, steps[-1]) if steps else branch_start(config)
+    assert origin is not None
+    saved = origin.record.settings
+    data = {name: saved[f"data.{name}"] for name in ("train", "holdout", "text_field")}
+    data["eval"] = config.data.eval or saved["data.eval"]
+    return dataclasses.replace(config, data=dataclasses.replace(config.data, **data))
 
 
 def own_start(config: RunConfig, run: RunFolder) -> Start | None:

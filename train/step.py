@@ -44,12 +44,6 @@ def model_config(config: RunConfig, start: ModelConfig | None = None) -> ModelCo
         start = config_class(family).from_dict({k: v for k, v in changes.items() if k in known})
     elif family != start.model_type:
         raise UserError(f"model.model_type is {family}, but the weights are {start.model_type}'s.")
-    if isinstance(ropes := changes.get("rope_parameters"), dict):
-        kept = start.to_dict()["rope_parameters"]
-        changes["rope_parameters"] = kept | {
-            kind: kept.get(kind, {}) | rope if isinstance(rope, dict) else rope
-            for kind, rope in ropes.items()
-        }
     return start.replace(**changes)
 
 
@@ -67,7 +61,7 @@ class TrainStep:
     ) -> None:
         if config.steps is None:
             raise UserError("The schedule needs steps: epochs are known only with the data.")
-        self.config, self.mesh, self._steps = config, mesh, config.steps
+        self.config, self.mesh, self.steps = config, mesh, config.steps
         self.objective = objective or make_objective(config, model_config(config), SpecialTokens())
         self.layout = BatchLayout(config.batch_size, config.accumulation, mesh)
         self._direction = update_direction(config.optimizer)
@@ -153,7 +147,7 @@ class TrainStep:
         if settings.clip_norm is not None:
             gradients = optax.tree.scale(jnp.minimum(1, settings.clip_norm / norm), gradients)
 
-        rate = learning_rate(settings, self._steps, state.step)
+        rate = learning_rate(settings, self.steps, state.step)
         direction, optimizer = self._direction.update(gradients, state.optimizer, state.params)
         params = optax.tree.add_scale(state.params, -rate, direction)
         finite = jnp.isfinite(loss) & jnp.isfinite(norm)

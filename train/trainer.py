@@ -17,7 +17,6 @@ from flaxmodels.configs.run_files import load_run_config, to_yaml
 from flaxmodels.convert.staging import check_destination
 from flaxmodels.loading.loaded_model import LoadedModel
 from flaxmodels.loading.loader import load
-from flaxmodels.sharding import make_mesh
 from flaxmodels.train import checkpoints, cluster, prepare, start
 from flaxmodels.train.checkpoints import Record, Saver
 from flaxmodels.train.data.files import write_file
@@ -55,7 +54,8 @@ def train(
         overrides: `key=value` texts, or a mapping from dotted keys to values.
     """
     config = load_run_config(config, overrides)
-    if unset := [key for key, value in config.flat().items() if value == REQUIRED]:
+    unset = [key for key, value in config.flat().items() if value == REQUIRED]
+    if unset := [key for key in unset if not (config.branch and key == "data.train")]:
         raise UserError(f"Set {' and '.join(unset)}, as in {unset[0]}=PATH.")
     cluster.join(config)
     run = RunFolder(config.out)
@@ -66,13 +66,14 @@ def train(
                 f"Host {jax.process_index()} cannot see {run.root}: hosts must share it."
             )
         with _explaining_device_errors(run):
-            return _train(config, run, stack)
+            return _train(start.with_inherited_data(config, run), run, stack)
 
 
 @contextlib.contextmanager
 def _opened(config: RunConfig, run: RunFolder) -> Iterator[None]:
     """Holds the folder, with all that the other hosts read from it in place."""
     with run.claimed():
+        config = start.with_inherited_data(config, run)
         check_destination(run.export, overwrite=True)
         if start.own_start(config, run) is None:
             if run.export.exists():
@@ -88,8 +89,8 @@ def _train(config: RunConfig, run: RunFolder, stack: contextlib.ExitStack) -> Tr
     model, tokenizer = prepare.read_model(run)
     special, corpus = prepare.special_tokens(tokenizer), prepare.open_corpus(config, run, tokenizer)
     steps = config.steps or math.ceil(config.epochs * corpus.rows_per_epoch / config.batch_size)  # type: ignore[operator]
-    end = min(steps, config.stop_at or steps)
-    mesh = make_mesh(**cluster.mesh_axes(config, jax.device_count(), model.num_attention_heads))
+    end = config.last_step(steps)
+    mesh = cluster.run_mesh(config, model)
     scheduled = dataclasses.replace(config, steps=steps, epochs=None)
     train_step = TrainStep(scheduled, mesh, make_objective(config, model, special))
 

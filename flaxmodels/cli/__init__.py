@@ -26,6 +26,7 @@ app.command()(convert.convert)
 app.command()(doctor.doctor)
 app.command()(train.tokenize)
 app.command()(train.train)
+app.command()(train.plan)
 
 
 def _print_version(wanted: bool) -> None:

@@ -73,3 +73,34 @@ def tokenize(
         print_json(dataclasses.asdict(made))
     else:
         print(printable(f"{made.store}: {made.documents:,} documents, {made.tokens:,} tokens."))
+
+
+def plan(
+    config: Config,
+    settings: Settings = None,
+    topology: Annotated[
+        str, typer.Option(help="Such as v5e-256, v5p-512, v6e-64, h100-8, or 4xv5e-64 for slices.")
+    ] = "v5e-256",
+    mfu: Annotated[float, typer.Option(help="The share of the chips' peak to assume.")] = 0.4,
+    json: JsonFlag = False,
+) -> None:
+    """Size a run for hardware that is not here: memory, time, and that its step lowers."""
+    import flaxmodels.train
+
+    made = flaxmodels.train.plan(config, settings or (), topology=topology, mfu=mfu)
+    if json:
+        return print_json(dataclasses.asdict(made))
+    parts = ", ".join(f"{name} {size / 2**30:.1f}" for name, size in made.memory_parts.items())
+    lines = {
+        "Devices": f"{made.devices} of {made.topology}",
+        "Mesh": " × ".join(f"{size} {axis}" for axis, size in made.mesh.items()),
+        "Parameters": f"{made.parameters:,} trained, {made.exported_parameters:,} exported",
+        "Memory (estimate)": f"{made.memory_bytes / 2**30:.1f} GiB a device: {parts}",
+        "Fits (estimate)": f"{'yes' if made.fits else 'no'}, {made.usable_bytes / 2**30:.1f} GiB "
+        + ("are usable" if made.fits else "are usable: raise accumulation, or set remat"),
+        "Work": f"{made.steps:,} steps, {made.tokens:,} tokens, {made.flops:.3g} FLOPs",
+        "Time (estimate)": f"{made.days:.3g} days at {made.mfu:.0%} MFU, "
+        f"{made.tokens_per_second:,.0f} tokens/s",
+        "Step": "lowers for this hardware; it was neither compiled nor run",
+    }
+    return print("\n".join(f"{name:<19}{text}" for name, text in lines.items()))

@@ -67,7 +67,7 @@ def bucket(monkeypatch, tmp_path):
             return super().cat_file(path, start=start, end=end)
 
     def kvstore(path):
-        return {"driver": "file", "path": f"{root}/{Bucket._strip_protocol(path)}/"}
+        return {"driver": "file", "path": f"{root}/{Bucket._strip_protocol(path)}"}
 
     for name in Bucket.protocol:
         monkeypatch.setitem(fsspec.get_filesystem_class.__globals__["_registry"], name, Bucket)

@@ -108,7 +108,16 @@ def test_each_epoch_is_a_new_order_of_all_rows_but_the_held_out(tmp_path):
 def test_the_order_of_stored_runs_never_changes(tmp_path):
     """A run that resumes under a later release, or a later grain, must meet the same rows."""
     sources = [(numbered(tmp_path / str(n), range(n, n + 50)), n) for n in (100, 300)]
-    assert drawn(Corpus(sources, seed=1), range(10**6, 10**6 + 8)) == PINNED
+    assert drawn(Corpus(sources, seed=1), range(10**6, 10**6 + 8)) == [
+        300,
+        100,
+        335,
+        318,
+        337,
+        146,
+        303,
+        328,
+    ]
 
 
 def test_a_mixture_follows_its_weights_at_every_mask_ratio(tmp_path):

@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import os
 
 import pyarrow
 import pyarrow.parquet
@@ -109,7 +108,7 @@ def test_a_bad_record_is_reported_with_its_file_and_line(tmp_path, name, content
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
         tokenize(tmp_path / name, tmp_path / "store", tokenizer())
-    assert os.listdir(tmp_path / "store") == ["00000-of-00001.json"]
+    assert [path.name for path in (tmp_path / "store").iterdir()] == ["00000-of-00001.json"]
     with pytest.raises(UserError, match="lacks 1 of its 1 shards"):
         stores_at(tmp_path / "store")
 

@@ -43,21 +43,7 @@ def tiny_config(settings=()):
 def documents(count=120, seed=0):
     """Texts of 1 to 30 words, in which each word decides the next."""
     rng = np.random.default_rng(seed)
-    words = [
-        "the",
-        "quick",
-        "brown",
-        "fox",
-        "jumps",
-        "over",
-        "a",
-        "lazy",
-        "dog",
-        "near",
-        "café",
-        "42",
-        "中文",
-    ]
+    words = ["the", "quick", "fox", "jumps", "over", "a", "lazy", "dog", "café", "42", "中文"]
     spans = zip(rng.integers(len(words), size=count), rng.integers(1, 31, size=count), strict=True)
     return [" ".join(words[(at + k) % len(words)] for k in range(size)) for at, size in spans]
 

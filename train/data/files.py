@@ -18,6 +18,11 @@ PARTIAL = ".partial-"
 READ_THREADS = 64
 
 
+def absolute(location: str | os.PathLike[str]) -> epath.Path:
+    path = as_path(location)
+    return path if in_bucket(path) else path.resolve()
+
+
 def find_files(patterns: Sequence[str | os.PathLike[str]]) -> list[epath.Path]:
     """The files that each path, folder or glob names, in a fixed order and each once."""
     found: dict[epath.Path, None] = {}

@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from etils import epath
 
 from flaxmodels.configs.errors import UserError
-from flaxmodels.convert.folders import as_path, json_bytes
+from flaxmodels.convert.folders import json_bytes
 from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.train.data import manifest
 from flaxmodels.train.data.documents import Piece, read_pieces
-from flaxmodels.train.data.files import PARTIAL, find_files, write_file
+from flaxmodels.train.data.files import PARTIAL, absolute, find_files, write_file
 from flaxmodels.train.data.store import MegatronStore, write_store
 
 _logger = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def tokenize(
     """
     if not 0 <= shard < shards:
         raise UserError(f"Shards count from 0 to {shards} - 1, so there is no shard {shard}.")
-    folder = as_path(out).resolve()
+    folder = absolute(out)
     files = find_files([inputs] if isinstance(inputs, str | os.PathLike) else inputs)
     files = [path for path in files if path.parent != folder]
     if not files:

@@ -1,0 +1,223 @@
+"""Runs as real processes: killed at random, and spread over hosts that meet on loopback."""
+
+import contextlib
+import json
+import os
+import random
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+from etils import epath
+
+from flaxmodels.configs.run_files import to_yaml
+from flaxmodels.train.checkpoints import kept_steps
+from tests.train.tiny import exported_bytes, losses, read_metrics, store_of, tiny_config
+
+
+@pytest.fixture
+def spawn(tmp_path, compilations):
+    """Starts Python with some arguments. What is still running after the test is killed."""
+    processes = []
+
+    def start(*arguments, devices=1, **environment):
+        environment = os.environ | environment
+        environment |= {
+            "JAX_PLATFORMS": "cpu",
+            "JAX_NUM_CPU_DEVICES": str(devices),
+            "JAX_COMPILATION_CACHE_DIR": str(compilations / "processes"),
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        }
+        log = tmp_path / f"{len(processes)}.log"
+        with log.open("w") as file:
+            command = [sys.executable, *map(str, arguments)]
+            process = subprocess.Popen(
+                command, env=environment, cwd=tmp_path, stdout=file, stderr=file
+            )
+        process.output = log.read_text
+        processes.append(process)
+        return process
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.wait()
+
+
+@pytest.fixture
+def launch(spawn, tmp_path, corpus_file):
+    config = tiny_config({"data.train": corpus_file, "data.holdout": 0.1})
+    (tmp_path / "run.yaml").write_text(to_yaml(config))
+    return lambda *settings, **how: spawn("-m", "flaxmodels", "train", "run.yaml", *settings, **how)
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return f"127.0.0.1:{server.getsockname()[1]}"
+
+
+def launch_two(launch, *settings, devices=1):
+    address = free_address()
+    cluster = "distributed=true", f"cluster.coordinator={address}", "cluster.processes=2"
+    how = {"devices": devices, "JAX_COORDINATOR_BIND_ADDRESS": address}
+    return [launch(*settings, *cluster, f"cluster.process_id={n}", **how) for n in (0, 1)]
+
+
+def finish(*processes, status=0):
+    for process in processes:
+        assert process.wait(timeout=900) == status, process.output()
+
+
+def wait_until(condition, *processes):
+    while not condition():
+        assert all(process.poll() is None for process in processes), processes[0].output()
+        time.sleep(0.002)
+
+
+def steps_kept(out):
+    return kept_steps(epath.Path(out / "checkpoints"))
+
+
+_ONE_HOSTS_ROWS = """
+import json, sys, jax
+address, number, store = sys.argv[1:]
+jax.distributed.initialize(address, 4, int(number), cluster_detection_method="deactivate",
+                           coordinator_bind_address=address)
+from flaxmodels.sharding import make_mesh
+from flaxmodels.train.data import rows, store as stores, stream
+from flaxmodels.train.layout import BatchLayout
+
+class Records:
+    read = []
+    def example(self, row, index, rng):
+        self.read.append(int(row.input_ids[1]))
+        return row.input_ids[1:2]
+    def collate(self, examples):
+        return {"numbers": jax.numpy.concatenate(examples)}
+
+corpus = stream.Corpus([(rows.Rows([stores.MegatronStore(store)], 3, 0, 100), 1)], seed=0)
+with stream.training_batches(corpus, Records(), BatchLayout(16, 2, make_mesh()), 0, 4) as batches:
+    held = [x["numbers"].addressable_data(0).tolist() for x in batches]
+print(json.dumps({"read": Records.read, "held": held}))
+"""
+
+
+def test_d1_four_hosts_read_disjoint_quarters_of_an_epoch(spawn, tmp_path):
+    store_of(tmp_path / "store", ([0, number] for number in range(1, 65)))
+    address = free_address()
+    hosts = [spawn("-c", _ONE_HOSTS_ROWS, address, n, tmp_path / "store") for n in range(4)]
+    finish(*hosts)
+    reports = [json.loads(re.search(r'{"read.*', host.output())[0]) for host in hosts]
+    assert all(each["read"] == np.ravel(each["held"]).tolist() for each in reports)
+    assert [len(each["read"]) for each in reports] == [16] * 4
+    assert sorted(number for each in reports for number in each["read"]) == list(range(1, 65))
+
+
+@pytest.mark.slow
+def test_twenty_kills_change_no_bit(launch, tmp_path, record_property):
+    settings = "steps=400", "checkpoint.every=7", "checkpoint.keep=2", "model.attention_dropout=0.1"
+    finish(launch("out=unbroken", *settings))
+    out, rng, during_saves = tmp_path / "killed", random.Random(0), 0
+
+    def unfinished_saves():
+        return set(out.glob("checkpoints/*tmp*"))
+
+    for kill in range(20):
+        left_over, process = unfinished_saves(), launch("out=killed", *settings)
+        if kill < 3:  # While the folder, the tokenizer and the store are being made.
+            wait_until((out / "run.json").exists, process)
+            time.sleep(rng.uniform(0, 3))
+        else:
+            wait_until(lambda: left_over.isdisjoint(unfinished_saves()), process)  # noqa: B023
+            wait_until(unfinished_saves, process)
+            time.sleep(rng.uniform(0, 0.1) if kill % 2 else rng.uniform(0, 2))
+        process.kill()
+        finish(process, status=-signal.SIGKILL)
+        during_saves += bool(unfinished_saves())
+    record_property("kills_during_saves", during_saves)
+    record_property("step_after_the_kills", steps_kept(out)[-1])
+    assert during_saves >= 5
+    finish(launch("out=killed", *settings))
+    assert exported_bytes(out) == exported_bytes(tmp_path / "unbroken")
+    assert [line["loss"] for line in read_metrics(out)] == list(
+        losses(tmp_path / "unbroken").values()
+    )
+
+
+@pytest.mark.slow
+def test_losses_agree_across_hosts_and_device_counts(launch, tmp_path, record_property):
+    finish(launch("out=one"))
+    finish(*launch_two(launch, "out=hosts", "mesh.fsdp=2", "mesh.tensor=2", devices=2))
+    finish(launch("out=shrunk", "stop_at=5", devices=8))
+    finish(launch("out=shrunk", devices=2))
+
+    def history(name):
+        lines = read_metrics(tmp_path / name)
+        return np.array([*(line["loss"] for line in lines), lines[-1]["eval_loss"]])
+
+    for name in ("hosts", "shrunk"):
+        record_property(name, np.abs(history(name) - history("one")).max())
+        np.testing.assert_allclose(history(name), history("one"), rtol=0, atol=1e-4)
+        assert len(exported_bytes(tmp_path / name)) == len(exported_bytes(tmp_path / "one"))
+
+
+@pytest.mark.slow
+def test_sigterm_on_one_host_saves_on_both_and_a_killed_one_is_reported(launch, tmp_path):
+    out, settings = tmp_path / "run", ("out=run", "steps=1000000", "checkpoint.every=500000")
+
+    def is_past(step):
+        with contextlib.suppress(OSError, ValueError):
+            return max(losses(out)) > step
+
+    hosts = launch_two(launch, *settings)
+    wait_until(lambda: is_past(3), *hosts)
+    hosts[1].terminate()
+    finish(*hosts, status=128 + signal.SIGTERM)
+    (saved,) = steps_kept(out)
+    assert all(f"Saved step {saved} on SIGTERM" in host.output() for host in hosts)
+
+    hosts = launch_two(launch, *settings)
+    wait_until(lambda: is_past(saved + 3), *hosts)
+    hosts[1].kill()
+    assert hosts[0].wait(timeout=300) != 0
+    assert "another host has gone" in hosts[0].output()
+    assert f"Step {saved} is safe" in hosts[0].output()
+
+
+@pytest.mark.slow
+def test_a_mistake_found_on_host_0_stops_every_host(launch):
+    hosts = launch_two(launch, "out=run", "data.train=missing.txt")
+    finish(*hosts, status=2)
+    assert all("no file at missing.txt" in host.output() for host in hosts)
+
+
+@pytest.mark.slow
+def test_a_write_that_the_system_refuses_keeps_the_last_good_step(launch, spawn, tmp_path):
+    """A limit on file sizes fails TensorStore's own writes as a full disk does."""
+    finish(launch("out=run", "stop_at=5", "checkpoint.keep=1"))
+    shutil.copytree(tmp_path / "run", tmp_path / "unbroken")
+    finish(launch("out=unbroken"))
+    limited = (
+        "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)); "
+        "from flaxmodels.cli import main; main()"
+    )
+    process = spawn("-c", limited, "train", "run.yaml", "out=run", "checkpoint.keep=1")
+    finish(process, status=1)
+    assert re.search("Error: Cannot save a checkpoint.*Step 5 is safe", process.output())
+    assert steps_kept(tmp_path / "run") == [5]
+    finish(launch("out=run"))
+    assert exported_bytes(tmp_path / "run") == exported_bytes(tmp_path / "unbroken")
+
+
+@pytest.mark.slow
+def test_the_tiny_preset_beats_unigram_frequencies(spawn):
+    process = spawn("-m", "flaxmodels", "train", "tiny-mlm", "out=run", "steps=300", "--json")
+    finish(process)
+    result = json.loads(process.output().splitlines()[-1])
+    assert result["eval_loss"] < result["unigram_loss"] - 0.5

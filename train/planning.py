@@ -1,0 +1,136 @@
+"""`plan`: what a run would need on hardware that is not here."""
+
+import dataclasses
+import math
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+from jax.sharding import AbstractDevice, AbstractMesh
+
+from flaxmodels.configs.errors import UserError
+from flaxmodels.configs.run import REQUIRED, RunConfig
+from flaxmodels.configs.run_files import load_run_config
+from flaxmodels.sharding import MESH_AXES, mesh_shape
+from flaxmodels.train import cluster
+from flaxmodels.train.chips import CHIPS, Chip
+from flaxmodels.train.memory import memory_per_device
+from flaxmodels.train.objectives import SpecialTokens, make_objective
+from flaxmodels.train.objectives.base import exported
+from flaxmodels.train.prepare import read_config
+from flaxmodels.train.start import branch_start
+from flaxmodels.train.step import TrainStep, model_config
+
+_TOPOLOGY = re.compile(rf"(?:([1-9]\d*)x)?({'|'.join(CHIPS)})-([1-9]\d*)")
+_GPUS_PER_NODE = 8
+# JAX takes 75% of a GPU unless told otherwise, and a TPU's runtime keeps some for itself.
+_USABLE_SHARE = {"gpu": 0.75, "tpu": 0.9}
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Bytes are for one device. The fields named in `estimates` are; the others are exact.
+
+    `parameters` are trained, and `exported_parameters` are those of the model that results.
+    """
+
+    topology: str
+    devices: int
+    mesh: dict[str, int]
+    parameters: int
+    exported_parameters: int
+    memory_parts: dict[str, int]
+    memory_bytes: int
+    usable_bytes: int
+    fits: bool
+    steps: int
+    tokens: int
+    flops: float
+    mfu: float
+    tokens_per_second: float
+    days: float
+    lowers: bool
+    estimates: tuple[str, ...] = (
+        "memory_bytes",
+        "usable_bytes",
+        "fits",
+        "tokens_per_second",
+        "days",
+    )
+
+
+def plan(
+    config: RunConfig | str | os.PathLike[str],
+    overrides: Iterable[str] | Mapping[str, Any] = (),
+    *,
+    topology: str,
+    mfu: float = 0.4,
+) -> Plan:
+    """Sizes a run, and lowers its step, without an accelerator or any data.
+
+    Args:
+        config: as for `train`.
+        overrides: as for `train`.
+        topology: such as v5e-256, v5p-512, v6e-64, h100-8, or 4xv5e-64 for four slices.
+        mfu: the share of the chips' peak that the time is reckoned at.
+    """
+    config = load_run_config(config, overrides)
+    if not 0 < mfu <= 1:
+        raise UserError(f"mfu is a share above 0 and at most 1, such as 0.4, not {mfu}.")
+    chip, devices, slices = _parse(topology)
+    branch = branch_start(config) if config.branch != REQUIRED else None
+    origin = os.fspath(branch.run.model) if branch else config.init
+    model = model_config(config, read_config(origin) if origin else None)
+    axes = cluster.mesh_axes(config, devices, model.num_attention_heads)
+    shape = mesh_shape(devices, slices, chip.platform, **axes)
+    device = AbstractDevice(chip.kinds[0], chip.cores, chip.platform)
+    mesh = AbstractMesh(shape, MESH_AXES, abstract_device=device)
+    step = TrainStep(config, mesh, make_objective(config, model, SpecialTokens()))
+    step.lower("cuda" if chip.platform == "gpu" else chip.platform)
+
+    memory = memory_per_device(step)
+    usable = int(chip.memory_bytes * _USABLE_SHARE[chip.platform])
+    steps = config.last_step(step.steps) - (branch.record.step if branch else 0)
+    tokens = steps * config.batch_size * config.data.length
+    token_flops = step.objective.flops_per_token(config.data.length)
+    speed = mfu * chip.flops * devices / token_flops
+    return Plan(
+        topology=topology,
+        devices=devices,
+        mesh=dict(mesh.shape),
+        parameters=_size(step.abstract_state.params),
+        exported_parameters=_size(exported(step.abstract_state.params)),
+        memory_parts=memory,
+        memory_bytes=sum(memory.values()),
+        usable_bytes=usable,
+        fits=sum(memory.values()) <= usable,
+        steps=steps,
+        tokens=tokens,
+        flops=tokens * token_flops,
+        mfu=mfu,
+        tokens_per_second=speed,
+        days=tokens / speed / 86_400,
+        lowers=True,
+    )
+
+
+def _parse(topology: str) -> tuple[Chip, int, int]:
+    """The chip, the number of devices, and the number of slices or nodes."""
+    if not (match := _TOPOLOGY.fullmatch(topology.lower())):
+        raise UserError(
+            f"A topology is CHIP-COUNT or SLICESxCHIP-COUNT, with a chip among {', '.join(CHIPS)}, "
+            f"not {topology!r}."
+        )
+    slices, chip, count = int(match[1] or 1), CHIPS[match[2]], int(match[3])
+    if chip.platform == "gpu":
+        return chip, slices * count, slices * count // math.gcd(count, _GPUS_PER_NODE)
+    # Google's names count cores, and a v5p has two.
+    if count % chip.cores:
+        raise UserError(f"{topology} counts cores, and a {match[2]} has {chip.cores}.")
+    return chip, slices * count // chip.cores, slices
+
+
+def _size(tree: Any) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(tree))
