@@ -20,7 +20,6 @@ from flaxmodels.attention.api import checked_spec
 # Of the norm of the difference from the float32 reference, over the norm of the reference.
 TOLERANCES = {"float32": 1e-5, "bfloat16": 1e-2}
 
-_KERNELS = {"tpu": ("tpu",), "gpu": ("hopper", "cudnn")}
 _PACKAGES = ("flax", "jax", "jaxlib", "libtpu", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
 
 
@@ -62,7 +61,8 @@ def environment() -> dict[str, Any]:
     """This host's devices, and the versions of what drives them."""
     versions = {"python": platform.python_version()}
     for name in _PACKAGES:
-        versions |= {name: found.version for found in metadata.distributions(name=name)}
+        for installed in metadata.distributions(name=name):
+            versions[name] = installed.version
     return {"devices": [device.device_kind for device in jax.local_devices()], "versions": versions}
 
 
@@ -81,7 +81,9 @@ def _check_workload(workload: Workload, mesh: jax.sharding.Mesh) -> Iterator[Che
     rng = np.random.default_rng(0)
     by_row = NamedSharding(mesh, PartitionSpec(sharding.RULES["batch"]))
     operands = [
-        jax.device_put(rng.normal(size=(mesh.size, length, heads, 128)).astype(workload.dtype), by_row)
+        jax.device_put(
+            rng.normal(size=(mesh.size, length, heads, 128)).astype(workload.dtype), by_row
+        )
         for heads in (6, workload.kv_heads, workload.kv_heads, 6)
     ]
     options: dict[str, Any] = {"window": workload.window, "soft_cap": workload.soft_cap}
@@ -100,7 +102,7 @@ def _check_workload(workload: Workload, mesh: jax.sharding.Mesh) -> Iterator[Che
     expected = compiled("reference")(*(x.astype(jnp.float32) for x in operands))
     call = operands[0], operands[1], checked_spec(*operands[:2], **options)
     picked = backends.choose("auto", *call)
-    for backend in ("xla", *_KERNELS.get(device.platform, ())):
+    for backend in ("xla", *backends.FASTEST_FIRST.get(device.platform, ())):
         check = functools.partial(Check, workload.name, workload.dtype, backend, backend == picked)
         if backend != "xla" and (reason := backends.refusal(backend, *call)):
             yield check("unsupported", reason)
@@ -114,7 +116,13 @@ def _check_workload(workload: Workload, mesh: jax.sharding.Mesh) -> Iterator[Che
         limit = TOLERANCES[workload.dtype]
         reason = None if np.max(errors) <= limit else f"its error is above {limit:g}"
         seconds = min(timeit.repeat(lambda run=run: jax.block_until_ready(run()), number=1))  # type: ignore[misc]
-        yield check("failed" if reason else "ok", reason, errors[0], float(np.max(errors[1:])), 1e3 * seconds)
+        yield check(
+            "failed" if reason else "ok",
+            reason,
+            errors[0],
+            float(np.max(errors[1:])),
+            1e3 * seconds,
+        )
 
 
 def _error(actual: jax.Array, expected: jax.Array) -> float:

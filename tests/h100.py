@@ -41,4 +41,6 @@ def absent_h100s(count):
         gpu_device_info {{ {card} }}
     """
     shape = f"1x1x{count}"
-    return topologies.get_topology_desc("h100", "cuda", target_config=target, topology=shape).devices
+    return topologies.get_topology_desc(
+        "h100", "cuda", target_config=target, topology=shape
+    ).devices

@@ -14,7 +14,8 @@ from flaxmodels.sharding import partition_spec
 
 # Modules with `attend`. Kernels serve only some calls, and say which through `unsupported`.
 PORTABLE = ("reference", "xla")
-KERNELS = ("tpu", "hopper", "cudnn")
+FASTEST_FIRST = {"tpu": ("tpu",), "gpu": ("hopper", "cudnn")}
+KERNELS = (*FASTEST_FIRST["tpu"], *FASTEST_FIRST["gpu"])
 NAMES = ("auto", "gpu", *PORTABLE, *KERNELS)
 
 
@@ -28,7 +29,7 @@ def choose(backend: str, query: jax.Array, key: jax.Array, spec: Spec) -> str:
     if backend in ("auto", "gpu", "tpu"):
         if backend not in ("auto", platform):
             raise UserError(f"The {backend} attention back end cannot run on a {platform}.")
-        candidates = _fastest_first(platform, spec)
+        candidates = FASTEST_FIRST.get(platform, ())
         return next((name for name in candidates if not refusal(name, query, key, spec)), "xla")
     if reason := refusal(backend, query, key, spec):
         raise UserError(f"The {backend} attention back end cannot serve this call: {reason}.")
@@ -48,15 +49,6 @@ def run(name: str, query: jax.Array, key: jax.Array, value: jax.Array, spec: Spe
     split = partition_spec(("batch", "time", "heads"), key.shape, mesh)
     specs = (split, split, split, PartitionSpec(split[0]))
     return on_each_device(attend, mesh, specs, split)(query, key, value, spec)
-
-
-def _fastest_first(platform: str, spec: Spec) -> tuple[str, ...]:
-    if platform == "tpu":
-        return ("tpu",)
-    if platform != "gpu":
-        return ()
-    is_dense = spec.window == (None, None) and spec.keys.segment_ids is None
-    return ("cudnn", "hopper") if is_dense else ("hopper", "cudnn")
 
 
 def _module(name: str) -> ModuleType:

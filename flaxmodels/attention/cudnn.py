@@ -27,7 +27,10 @@ def unsupported(query: jax.Array, key: jax.Array, spec: Spec) -> str | None:
         return "it has no soft-cap"
     if spec.dropout_rate:
         return "its dropout takes no key"
-    if _needs_dense_mask(query, key, spec) and max(query.shape[1], key.shape[1]) > LONGEST_DENSE_MASK:
+    if (
+        _needs_dense_mask(query, key, spec)
+        and max(query.shape[1], key.shape[1]) > LONGEST_DENSE_MASK
+    ):
         return f"it takes this mask up to {LONGEST_DENSE_MASK} tokens only"
     return None
 
@@ -83,7 +86,9 @@ def _with_dense_mask(query: jax.Array, key: jax.Array, value: jax.Array, spec: S
     return jnp.where(sees_any[..., None], output, 0)[:, : query.shape[1]]
 
 
-def _fused(query: jax.Array, key: jax.Array, value: jax.Array, spec: Spec, **mask: Any) -> jax.Array:
+def _fused(
+    query: jax.Array, key: jax.Array, value: jax.Array, spec: Spec, **mask: Any
+) -> jax.Array:
     return jax.nn.dot_product_attention(
         query, key, value, scale=spec.scale, implementation="cudnn", **mask
     )

@@ -67,3 +67,8 @@ def visible(queries: Tokens, keys: Tokens, window: Window) -> jax.Array:
 def pad_to_multiple(x: jax.Array, multiple: int) -> jax.Array:
     """Lengthens [batch, time, ...] with zeros, which as segment ids mean padding."""
     return jnp.pad(x, [(0, 0), (0, -x.shape[1] % multiple), *[(0, 0)] * (x.ndim - 2)])
+
+
+def unmatched_padding(segment_ids: jax.Array) -> jax.Array:
+    """Gives one side's padding an id that no token has, for kernels that only test equality."""
+    return jnp.where(segment_ids == PADDING, jnp.iinfo(jnp.int32).min, segment_ids)

@@ -7,11 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
-from flaxmodels.attention.spec import PADDING, RESIDUALS, Spec, Window, pad_to_multiple
+from flaxmodels.attention.spec import RESIDUALS, Spec, Window, pad_to_multiple, unmatched_padding
 
 _BLOCKS = (512, 256, 128)
-# Splash lets padding see padding, so padded queries get an id that no key has.
-_UNMATCHED = np.iinfo(np.int32).min
 # A sink with this score takes no weight from real keys, and all of it from hidden ones, which
 # splash scores far lower still. So a query that sees no key yields zeros, and no gradient.
 _SINK = -1e30
@@ -42,7 +40,7 @@ def attend(
     if spec.keys.segment_ids is not None or key_length % block:
         filled = spec.queries.filled(batch, length), spec.keys.filled(batch, key_length)
         own, theirs = (tokens.segment_ids for tokens in jax.tree.map(pad, filled))
-        segment_ids = splash.SegmentIds(jnp.where(own == PADDING, _UNMATCHED, own), theirs)
+        segment_ids = splash.SegmentIds(unmatched_padding(own), theirs)
     scaled = (query.astype(jnp.float32) * spec.scale).astype(query.dtype)
     query, key, value = (pad(x).swapaxes(1, 2) for x in (scaled, key, value))
 

@@ -19,7 +19,9 @@ def doctor(as_json: JsonFlag = False) -> None:
         devices = collections.Counter(environment["devices"])
         print("Devices: ", ", ".join(f"{count} × {kind}" for kind, count in devices.items()))
         print("Versions:", ", ".join(map(" ".join, environment["versions"].items())), end="\n\n")
-        print(_ROW.format("workload", "dtype", "back end", "output", "gradients", "ms", "").rstrip())
+        print(
+            _ROW.format("workload", "dtype", "back end", "output", "gradients", "ms", "").rstrip()
+        )
 
     checks = []
     for check in diagnosis.check_backends():
@@ -29,7 +31,10 @@ def doctor(as_json: JsonFlag = False) -> None:
             errors = (_figure(x, ".1e") for x in (check.output_error, check.gradient_error))
             verdict = check.status + (f": {printable(check.reason)}" if check.reason else "")
             time = _figure(check.milliseconds, ".2f")
-            print(_ROW.format(check.workload, check.dtype, backend, *errors, time, verdict), flush=True)
+            print(
+                _ROW.format(check.workload, check.dtype, backend, *errors, time, verdict),
+                flush=True,
+            )
 
     failed = sorted({check.backend for check in checks if check.status == "failed"})
     if as_json:

@@ -4,7 +4,7 @@ Each multiprocessor runs one persistent thread block that takes tile after tile.
 a few steps, so the loads of one must begin while the one before it is still being computed.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +22,11 @@ STRIP = 64  # The rows of one tensor-core instruction, and so of one computing w
 
 # Registers for each thread that computes and that loads, by the number of computing warpgroups.
 _REGISTERS = {2: (240, 24), 3: (160, 32)}
+
+# Our own barriers order every access to shared memory, and no sum crosses warps.
+COMPILER_PARAMS = plgpu.CompilerParams(
+    approx_math=True, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
+)
 
 
 def buffers(count: int, shape: tuple[int, ...], dtype: DTypeLike) -> Any:
@@ -69,9 +74,9 @@ class Ring(NamedTuple):
     def acquire(self, count: jax.Array) -> dict[str, Ref]:
         """Waits for a filling. Every strip must acquire and release every one, in order."""
         plgpu.barrier_wait(self.filled.at[divide(count, self.stages)[1]])
-        return self.contents(count)
+        return self.contents(count, afresh_for=count)
 
-    def contents(self, count: jax.Array, afresh_for: jax.Array | None = None) -> dict[str, Ref]:
+    def contents(self, count: jax.Array, *, afresh_for: jax.Array) -> dict[str, Ref]:
         """The buffers of an acquired filling.
 
         Hoisted out of a loop, the addresses of a matrix's parts take more registers than there
@@ -79,8 +84,9 @@ class Ring(NamedTuple):
         """
         _, stage = divide(count, self.stages)
         index = stage if self.copies == 1 else stage * self.copies + own_strip()
-        index += (count if afresh_for is None else afresh_for) >> 31
-        return {name: buffer.at[index] for name, buffer in self.buffers.items()}
+        return {
+            name: buffer.at[index + (afresh_for >> 31)] for name, buffer in self.buffers.items()
+        }
 
     def release(self, count: jax.Array) -> None:
         plgpu.barrier_arrive(self.freed.at[divide(count, self.stages)[1]])
@@ -103,7 +109,7 @@ def launch(
     compute: Role,
     inputs: Any,
     outputs: Any,
-    rings: Sequence[Ring],
+    rings: Any,
     scratch: Any = (),
     *,
     tiles: int,
@@ -122,7 +128,8 @@ def launch(
         lax.fori_loop(0, divide(tiles - worker + workers - 1, workers)[0], take, jnp.int32(0))
 
     def kernel(*refs: Any) -> None:
-        stages = [ring.freed.at[stage] for ring in refs[2] for stage in range(ring.stages)]
+        every_ring = jax.tree.leaves(refs[2], is_leaf=lambda node: isinstance(node, Ring))
+        stages = [ring.freed.at[stage] for ring in every_ring for stage in range(ring.stages)]
 
         @pl.when(own_strip() < strips)
         def _() -> None:
@@ -141,10 +148,6 @@ def launch(
             for freed in stages:
                 plgpu.barrier_wait(freed)
 
-    # The rings' barriers order every access to shared memory.
-    settings = plgpu.CompilerParams(
-        approx_math=True, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
-    )
     return plgpu.kernel(
         kernel,
         out_type=(outputs,),
@@ -154,7 +157,7 @@ def launch(
         num_threads=strips + 1,
         thread_name="warpgroup",
         kernel_name=name,
-        compiler_params=settings,
+        compiler_params=COMPILER_PARAMS,
     )(inputs)[0]
 
 
@@ -167,12 +170,6 @@ def store(result: jax.Array, buffer: Ref, target: Ref) -> None:
     buffer[...] = result.astype(target.dtype)
     plgpu.commit_smem()
     plgpu.copy_smem_to_gmem(buffer, target)
-
-
-def fetch(source: Ref) -> jax.Array:
-    """Reads a strip's rows, of a matrix or a vector, from global memory straight to registers."""
-    layout = plgpu.Layout.WGMMA if source.ndim == 2 else plgpu.Layout.WGMMA.reduce(1)
-    return plgpu.load(source, layout=layout, optimized=False)
 
 
 def divide(count: jax.Array | int, by: int) -> tuple[jax.Array, jax.Array]:

@@ -11,7 +11,7 @@ from flaxmodels.configs import ModelConfig
 from flaxmodels.layers.activations import KERNEL_ACTIVATIONS, activate
 from flaxmodels.layers.context import Context
 from flaxmodels.layers.linear import Dense
-from flaxmodels.layers.paired import project_pair
+from flaxmodels.layers.paired import Finish, project_pair
 from flaxmodels.sharding import constrain
 
 
@@ -35,7 +35,7 @@ class GatedMLP(nn.Module):
         (hidden,) = project_pair(
             x,
             (gate_proj, up_proj),
-            lambda gate, up: [activate(self.activation, gate) * up],
+            Finish(lambda gate, up: [activate(self.activation, gate) * up], is_linear=False),
             may_fuse=context.allows_kernels and self.activation in KERNEL_ACTIVATIONS,
         )
         hidden = constrain(hidden, "batch", "time", "mlp")

@@ -12,9 +12,11 @@ from flaxmodels.attention import attention, attention_weights
 from flaxmodels.configs import ModelConfig
 from flaxmodels.layers.context import Context
 from flaxmodels.layers.linear import Dense
-from flaxmodels.layers.paired import project_pair
+from flaxmodels.layers.paired import Finish, project_pair
 from flaxmodels.layers.rope import rotate
 from flaxmodels.sharding import constrain
+
+_ROTATE_BOTH = Finish(lambda q, k, cos, sin: [rotate(x, cos, sin) for x in (q, k)], is_linear=True)
 
 
 class SelfAttention(nn.Module):
@@ -39,7 +41,7 @@ class SelfAttention(nn.Module):
             ]
         )
         turned = project_pair(
-            x, (q_proj, k_proj), _rotate_both, context.rotation, may_fuse=context.allows_kernels
+            x, (q_proj, k_proj), _ROTATE_BOTH, context.rotation, may_fuse=context.allows_kernels
         )
         query, key, value = (
             constrain(y, "batch", "time", "heads", "head_dim") for y in (*turned, v_proj(x))
@@ -57,7 +59,3 @@ class SelfAttention(nn.Module):
 
         o_proj = dense(x.shape[-1:], kernel_init=self.output_init, input_axes=2, name="o_proj")
         return o_proj(mixed), weights
-
-
-def _rotate_both(query: jax.Array, key: jax.Array, *tables: jax.Array) -> list[jax.Array]:
-    return [rotate(query, *tables), rotate(key, *tables)]

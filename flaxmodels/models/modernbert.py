@@ -15,6 +15,7 @@ from flaxmodels.layers.activations import activate
 from flaxmodels.layers.context import Context, Record
 from flaxmodels.layers.linear import Decoder, Dense, Embed
 from flaxmodels.layers.mlp import GatedMLP
+from flaxmodels.layers.norm import Norm
 from flaxmodels.layers.self_attention import SelfAttention
 from flaxmodels.layers.stack import LayerStack, rematerialised
 from flaxmodels.models import heads
@@ -30,11 +31,8 @@ def _output_init(config: ModernBertConfig) -> Initializer:
     return _init(config, config.initializer_range / (2 * config.num_hidden_layers) ** 0.5)
 
 
-def _norm(config: ModernBertConfig, dtype: DTypeLike, **name: Any) -> nn.Module:
-    # The fast variance, a difference of two means, loses digits on this model's outliers.
-    return nn.LayerNorm(
-        config.norm_eps, dtype, use_bias=config.norm_bias, use_fast_variance=False, **name
-    )
+def _norm(config: ModernBertConfig, dtype: DTypeLike, **name: Any) -> Norm:
+    return Norm(config.norm_eps, dtype, centred=True, use_bias=config.norm_bias, **name)
 
 
 class ModernBertLayer(nn.Module):
@@ -49,11 +47,13 @@ class ModernBertLayer(nn.Module):
         attention = SelfAttention(*shared, name="attention")
         mlp = GatedMLP(*shared, config.hidden_activation, config.mlp_dropout, name="mlp")
 
-        # The first layer's input has just been through the embeddings' norm.
-        normed = x if self.is_first else _norm(config, self.dtype, name="attention_norm")(x)
+        normed = x  # The first layer's input has just been through the embeddings' norm.
+        if not self.is_first:
+            x, normed = _norm(config, self.dtype, name="attention_norm").on_stream(x, None, context)
         mixed, weights = attention(normed, context)
-        x += nn.Dropout(config.attention_dropout)(mixed, context.deterministic)
-        x += mlp(_norm(config, self.dtype, name="mlp_norm")(x), context)
+        mixed = nn.Dropout(config.attention_dropout)(mixed, context.deterministic)
+        x, normed = _norm(config, self.dtype, name="mlp_norm").on_stream(x, mixed, context)
+        x += mlp(normed, context)
         return x, context.record(x, weights)
 
 

@@ -13,6 +13,7 @@ from flaxmodels.layers.activations import activate
 from flaxmodels.layers.context import Context, Record
 from flaxmodels.layers.linear import Decoder, Dense, Embed
 from flaxmodels.layers.mlp import GatedMLP
+from flaxmodels.layers.norm import Norm
 from flaxmodels.layers.self_attention import SelfAttention
 from flaxmodels.layers.stack import LayerStack, rematerialised
 from flaxmodels.models import heads
@@ -30,13 +31,14 @@ class UltrabertLayer(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, Record]:
         config, init = self.config, _init(self.config)
-        norm = functools.partial(nn.RMSNorm, config.rms_norm_eps, self.dtype)
+        norm = functools.partial(Norm, config.rms_norm_eps, self.dtype)
         attention = SelfAttention(config, self.dtype, init, init, name="attention")
         mlp = GatedMLP(config, self.dtype, init, init, config.hidden_act, name="mlp")
 
-        mixed, weights = attention(norm(name="attention_norm")(x), context)
-        x += mixed
-        x += mlp(norm(name="mlp_norm")(x), context)
+        x, normed = norm(name="attention_norm").on_stream(x, None, context)
+        mixed, weights = attention(normed, context)
+        x, normed = norm(name="mlp_norm").on_stream(x, mixed, context)
+        x += mlp(normed, context)
         return x, context.record(x, weights)
 
 
@@ -49,7 +51,7 @@ class UltrabertModel(Encoder):
         layer = functools.partial(rematerialised(UltrabertLayer, self.remat), config, self.dtype)
         self.embed_tokens = Embed(shape, _init(config), config.pad_token_id)
         self.layers = LayerStack(layer, config.layer_types)
-        self.norm = nn.RMSNorm(config.rms_norm_eps, self.dtype)
+        self.norm = Norm(config.rms_norm_eps, self.dtype)
 
 
 class UltrabertPredictionHead(nn.Module):

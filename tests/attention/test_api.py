@@ -132,8 +132,10 @@ def test_a_kernel_gets_each_device_s_share(ambient):
         return backends.run("tpu", query, key, value, checked_spec(query, key, **options))
 
     interpreted = functools.partial(tpu.attend, interpret=True)
-    with mock.patch.object(tpu, "attend", side_effect=interpreted) as kernel:
-        with jax.set_mesh(mesh if ambient else None):
-            found = jax.jit(run)(*inputs)
+    with (
+        mock.patch.object(tpu, "attend", side_effect=interpreted) as kernel,
+        jax.set_mesh(mesh if ambient else None),
+    ):
+        found = jax.jit(run)(*inputs)
     assert [x.shape for x in kernel.call_args.args[:2]] == [(1, 130, 2, 64), (1, 130, 1, 64)]
     np.testing.assert_allclose(found, expected, atol=1e-5)

@@ -45,7 +45,10 @@ class Case:
     def options(self):
         options = {"window": self.window, "soft_cap": self.soft_cap, "scale": self.scale}
         if self.rows is not None:
-            ids = [[i for i, size in (*row, (0, self.length)) for _ in range(size)] for row in self.rows]
+            ids = [
+                [i for i, size in (*row, (0, self.length)) for _ in range(size)]
+                for row in self.rows
+            ]
             options["segment_ids"] = np.array([row[: self.length] for row in ids])
         return options
 

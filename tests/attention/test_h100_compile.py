@@ -75,7 +75,11 @@ def test_inference_has_no_spills(compile_without_spills, config):
     model = models.model_class(config, "none")(config, jnp.bfloat16)
     ids = jax.ShapeDtypeStruct((8, 512), jnp.int32)
     lowered = lowered_for_one_h100(model.apply, {"params": models.param_shapes(model)}, ids, ids)
-    assert compile_without_spills(lowered)[1] == {"attention_forward", "paired_matmul"}
+    assert compile_without_spills(lowered)[1] == {
+        "attention_forward",
+        "norm_forward",
+        "paired_matmul",
+    }
 
 
 @pytest.mark.parametrize(("preset", "rows"), [("ultrabert-150m", 80), ("ultrabert-150m-32k", 8)])

@@ -1,12 +1,15 @@
 """Flash attention's arithmetic on one strip of rows, forward and backward.
 
+Each side holds a "factor" of the scores (queries or keys) and a "partner" (the output's gradient or
+values). The backward pass is symmetric in the two sides, so one body serves either as the rows.
 Exponents are in base 2, which the hardware computes directly; so is the saved log-sum-exp.
 """
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +17,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from flaxmodels.attention.hopper.sweep import EXP, Fold, Operands, Step
+from flaxmodels.attention.hopper.sweep import Fold, Operands, Step
 from flaxmodels.attention.spec import Window
 from flaxmodels.hopper.pipeline import STRIP, Ref
 
@@ -39,20 +42,18 @@ class Scoring:
             return products
         return jnp.tanh(products * (self.scale / self.soft_cap))
 
-    def masked(
-        self, scores: jax.Array, step: Step, rows: dict[str, Ref], columns: dict[str, Ref]
-    ) -> jax.Array:
+    def masked(self, scores: jax.Array, step: Step, columns: dict[str, Ref]) -> jax.Array:
         """Hides what the rows may not see. Most blocks hide nothing, and skip the work."""
 
         def other_segments(scores: jax.Array) -> jax.Array:
-            row_ids = _spread(rows["ids"], scores, ROWS)
+            row_ids = _spread(step.rows["ids"], scores, ROWS)
             column_ids = _spread(_per_column(columns["ids"]), scores, COLUMNS)
             return jnp.where(row_ids == column_ids, scores, -jnp.inf)
 
         def unless(hides_nothing: jax.Array, hide: Callable[[jax.Array], jax.Array]) -> jax.Array:
             return lax.cond(hides_nothing, lambda x: x, hide, scores)
 
-        if "ids" in rows:
+        if "ids" in columns:
             scores = unless(step.is_plain, other_segments)
         left, right = self.window
         offset = step.first_row - step.first_column
@@ -80,70 +81,34 @@ def _keep_diagonals(compare: Callable, limit: jax.Array, scores: jax.Array) -> j
     return jnp.concatenate(tiles, COLUMNS)
 
 
-def forward(scoring: Scoring, with_logsumexp: bool, rows: dict[str, Ref], fold: Fold) -> Operands:
-    """Online softmax. Column group 0 holds the keys and their ids, group 1 the values."""
-    query = rows["factor"][...] if "rs" in EXP else rows["factor"]
-
-    def softmax(step, keys, products, peak, total):
-        scores = scoring.masked(scoring.capped(products), step, rows, keys)
-        step.release(0)
-        new_peak = jnp.maximum(peak, scores.max(COLUMNS) * scoring.gain)
-        decay = jnp.exp2(peak - new_peak)
-        weights = jnp.exp2(scores * scoring.gain - _spread(new_peak, scores, ROWS))
-        return weights, decay, new_peak, total * decay + weights.sum(COLUMNS)
-
-    def score(step, peak, total, meanwhile=None):
-        keys = step.acquire(0)
-
-        def products(accumulator: Ref) -> jax.Array:
-            plgpu.wgmma(accumulator, query, keys["factor"].transpose((1, 0)))
-            if meanwhile:
-                meanwhile()
-            return plgpu.wgmma_accumulator_load(accumulator, wait_n=int(bool(meanwhile)))
-
-        return softmax(step, keys, pl.run_scoped(products, plgpu.ACC((STRIP, keys["factor"].shape[0]))), peak, total)
-
-    def add(step, output, weights):
-        value = (step.rings[1].contents(step.filling) if "overlap" in EXP else step.acquire(1))["partner"]
-        output = pl.run_state(lambda out: plgpu.wgmma(out, weights, value))(plgpu.ACC.init(output))
-        step.release(1)
-        return output
+def forward(scoring: Scoring, with_logsumexp: bool, rows: dict[str, Any], fold: Fold) -> Operands:
+    """Online softmax. Column group 0 holds the keys and their ids, and group 1 the values."""
 
     def attend(step: Step, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         output, peak, total = state
-        weights, decay, peak, total = score(step, peak, total)
-        return add(step, output * _spread(decay, output, ROWS), weights.astype(query.dtype)), peak, total
+        keys = step.acquire(0)
 
-    def first(step, state):
-        weights, _, peak, total = score(step, *state[1:])
-        step.acquire(1)
-        return state[0], weights.astype(query.dtype), peak, total
+        def products(accumulator: Ref) -> jax.Array:
+            _multiply("factor", step, keys, accumulator)
+            return accumulator[...]
 
-    def overlapped(step, state):
-        output, pending, peak, total = state
-        before = step._replace(filling=step.filling - 1)
-        value = step.rings[1].contents(before.filling)["partner"]
+        scores = scoring.capped(pl.run_scoped(products, _accumulator(keys)))
+        scores = scoring.masked(scores, step, keys)
+        step.release(0)
 
-        def both(out):
-            found = score(step, peak, total, lambda: plgpu.wgmma(out, pending, value))
-            found = lax.optimization_barrier(found)
-            step.acquire(1)
-            return found, out[...]
+        new_peak = jnp.maximum(peak, scores.max(COLUMNS) * scoring.gain)
+        decay = jnp.exp2(peak - new_peak)
+        weights = jnp.exp2(scores * scoring.gain - _spread(new_peak, scores, ROWS))
+        total = total * decay + weights.sum(COLUMNS)
+        output *= _spread(decay, output, ROWS)
 
-        def scoped(out):
-            out[...] = output
-            return both(out)
-
-        (weights, decay, peak, total), output = pl.run_scoped(scoped, plgpu.ACC(output.shape))
-        before.release(1)
-        return output * _spread(decay, output, ROWS), weights.astype(query.dtype), peak, total
-
-    def last(step, state):
-        return add(step._replace(filling=step.filling - 1), *state[:2]), *state[2:]
+        (output,) = _accumulated([output], [weights], [step.acquire(1)["partner"]])
+        step.release(1)
+        return output, new_peak, total
 
     # A finite first peak keeps a row that sees nothing at zero, where -inf would make it NaN.
-    initial = _zeros(query.shape), _per_row(-1e30), _per_row(0.0)
-    output, peak, total = fold(overlapped, initial, first, last) if "overlap" in EXP else fold(attend, initial)
+    initial = _zeros(rows["factor"].shape), _per_row(-1e30), _per_row(0.0)
+    output, peak, total = fold(attend, initial)
     total = jnp.maximum(total, 1e-30)
     results = {"factor": output * _spread(1 / total, output, ROWS)}
     if with_logsumexp:
@@ -152,69 +117,74 @@ def forward(scoring: Scoring, with_logsumexp: bool, rows: dict[str, Ref], fold: 
 
 
 def backward(
-    scoring: Scoring, wanted: tuple[str, ...], rows: dict[str, Ref], fold: Fold
+    scoring: Scoring, wanted: tuple[str, ...], rows: dict[str, Any], fold: Fold
 ) -> Operands:
     """The gradients of the `wanted` row operands.
 
-    Both sides hold a "factor" of the scores (queries or keys) and a "partner" whose product is the
-    weights' gradient (the output's gradient or values), so one body serves either as the rows.
-    The queries' side also holds "logsumexp" and "delta", the sum of output × its gradient.
+    The queries' side also holds "logsumexp", and "delta", the sum of the output × its gradient.
+    Where queries are the rows they bring the "output" instead, and "delta" is a further result.
     """
-    dtype = rows["factor"].dtype
-    results = {}
-    if "rs" in EXP:
-        rows = rows | {name: rows[name][...] for name in ("factor", "partner")}
+    deltas = {}
     if "output" in rows:
-        d_output = rows["partner"][...]
-        results["delta"] = (rows["output"].astype(jnp.float32) * d_output).sum(COLUMNS)
-        rows = rows | results
+        deltas["delta"] = (rows["output"][...].astype(jnp.float32) * rows["partner"][...]).sum(
+            COLUMNS
+        )
 
-    def accumulate(step: Step, gradients: Operands) -> Operands:
+    def accumulate(step: Step, gradients: list[jax.Array]) -> list[jax.Array]:
         columns = step.acquire(0)
-        shape = (STRIP, columns["factor"].shape[0])
 
         def per_query(name: str, like: jax.Array) -> jax.Array:
-            if name in rows:
-                return _spread(rows[name], like, ROWS)
-            return _spread(_per_column(columns[name]), like, COLUMNS)
+            if name in columns:
+                return _spread(_per_column(columns[name]), like, COLUMNS)
+            return _spread((rows | deltas)[name], like, ROWS)
 
-        def multiply(name: str, accumulator: Ref) -> None:
-            plgpu.wgmma(accumulator, (rows if "rs" in EXP or "hoist" in EXP else step.rows)[name], columns[name].transpose((1, 0)))
-
-        def coefficients(products: Ref, d_weights: Ref) -> Operands:
-            multiply("factor", products)
+        def coefficients(products: Ref, d_weights: Ref) -> list[jax.Array]:
+            _multiply("factor", step, columns, products)
             if "factor" in wanted:
-                multiply("partner", d_weights)
-            capped = scoring.capped(
-                plgpu.wgmma_accumulator_load(products, wait_n=int("factor" in wanted and "waitall" not in EXP))
-            )
-            scores = scoring.masked(capped, step, rows, columns)
+                _multiply("partner", step, columns, d_weights)
+            # The second product stays in flight while the weights are worked out.
+            scores = plgpu.wgmma_accumulator_load(products, wait_n=int("factor" in wanted))
+            scores = scoring.masked(scoring.capped(scores), step, columns)
             weights = jnp.exp2(scores * scoring.gain - per_query("logsumexp", scores))
-            if "round" in EXP:
-                weights = lax.optimization_barrier(weights.astype(dtype))
-            if "bar" in EXP:
-                weights = lax.optimization_barrier(weights)
             found = {"partner": weights}
             if "factor" in wanted:
                 found["factor"] = weights * (d_weights[...] - per_query("delta", scores))
                 if scoring.soft_cap is not None:
+                    # The slope of tanh, kept finite where the mask has put -inf.
                     found["factor"] *= jnp.maximum(1 - scores * scores, 0)
-            return {name: found[name].astype(dtype) for name in wanted}
+            return [found[name] for name in wanted]
 
-        found = pl.run_scoped(coefficients, plgpu.ACC(shape), plgpu.ACC(shape))
-
-        def add(accumulators: dict[str, Ref]) -> None:
-            for name in wanted:
-                plgpu.wgmma(accumulators[name], found[name], columns[name])
-
-        gradients = pl.run_state(add)({name: plgpu.ACC.init(gradients[name]) for name in wanted})
+        found = pl.run_scoped(coefficients, _accumulator(columns), _accumulator(columns))
+        gradients = _accumulated(gradients, found, [columns[name] for name in wanted])
         step.release(0)
         return gradients
 
-    gradients = fold(accumulate, {name: _zeros(rows[name].shape) for name in wanted})
+    zeros = [_zeros(rows[name].shape) for name in wanted]
+    gradients = dict(zip(wanted, fold(accumulate, zeros), strict=True))
     if "factor" in wanted:
         gradients["factor"] *= scoring.scale
-    return results | gradients
+    return deltas | gradients
+
+
+def _accumulator(columns: dict[str, Ref]) -> Any:
+    return plgpu.ACC((STRIP, columns["factor"].shape[0]))
+
+
+def _multiply(name: str, step: Step, columns: dict[str, Ref], accumulator: Ref) -> None:
+    plgpu.wgmma(accumulator, step.rows[name], columns[name].transpose((1, 0)))
+
+
+def _accumulated(
+    totals: Sequence[jax.Array], coefficients: Sequence[jax.Array], matrices: Sequence[Ref]
+) -> list[jax.Array]:
+    """Each total plus its coefficients times its matrix."""
+    rounded = [x.astype(matrices[0].dtype) for x in coefficients]
+
+    def add(accumulators: Sequence[Ref]) -> None:
+        for operands in zip(accumulators, rounded, matrices, strict=True):
+            plgpu.wgmma(*operands)
+
+    return pl.run_state(add)([plgpu.ACC.init(total) for total in totals])
 
 
 def _zeros(shape: tuple[int, ...]) -> jax.Array:

@@ -11,9 +11,10 @@ from jax.ad_checkpoint import checkpoint_name
 from flaxmodels.attention.hopper import kernels, schedule
 from flaxmodels.attention.hopper.kernels import Scoring
 from flaxmodels.attention.hopper.sweep import Operands, Tiling, sweep
-from flaxmodels.attention.spec import PADDING, RESIDUALS, Spec, pad_to_multiple
+from flaxmodels.attention.spec import RESIDUALS, Spec, Window, pad_to_multiple, unmatched_padding
+from flaxmodels.hopper.pipeline import STRIP
 
-TILE = 128  # Every tiling's rows and columns divide this.
+TILE = 128  # Lengths are padded to this, the widest block.
 
 SegmentIds = tuple[jax.Array, jax.Array] | None  # The rows', then the columns'.
 
@@ -28,12 +29,19 @@ def attend(query: jax.Array, key: jax.Array, value: jax.Array, spec: Spec) -> ja
     return output[:, : query.shape[1]]
 
 
-def tiling_for(kernel: str, head_dim: int, scoring: Scoring) -> Tiling:
+def tiling_for(kernel: str, rows: Operands, columns: Operands, window: Window) -> Tiling:
+    """The fastest tiling found on an H100 for heads of 128, or one that fits for heads of 256."""
+    _, length, _, head_dim = rows["factor"].shape
     if head_dim == 256:
         return Tiling(64, stages=2, row_stages=1, strips=2 if kernel == "forward" else 1)
-    if kernel == "forward":
-        return Tiling(128, stages=2, row_stages=2)
-    return Tiling(64, stages=3 if kernel == "d_query" else 2, row_stages=2)
+    if kernel == "d_query":
+        return Tiling(64, stages=3, row_stages=2, in_registers=("factor", "partner"))
+    if kernel == "d_key_value":
+        return Tiling(64, stages=2 if "ids" in columns else 3, row_stages=2)
+    # A third strip gains about 6%, unless the row's last tile is left to redo more than that.
+    strips = 3 if length >= 3 * STRIP and -length % (3 * STRIP) <= length / 16 else 2
+    is_narrow = None not in window and sum(window) <= 512  # type: ignore[arg-type]
+    return Tiling(64, 4, 2, strips) if is_narrow and strips == 3 else Tiling(128, 2, 2, strips)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
@@ -53,7 +61,7 @@ def _attend_and_save(
 
 def _gradients(scoring: Scoring, saved: tuple, d_output: jax.Array) -> tuple:
     """Queries' and keys' gradients come from separate kernels. That repeats two products, but
-    needs no atomic sums, so a run is reproducible to the bit."""
+    needs no atomic sums, so the gradients are reproducible to the bit."""
     query, key, value, ids, output, logsumexp = saved
     queries = {"factor": query, "partner": d_output, "logsumexp": logsumexp}
     keys = {"factor": key, "partner": value}
@@ -117,13 +125,11 @@ def _launch(
 ) -> Operands:
     matrices = rows["factor"], columns[0]["factor"]
     row_ids, column_ids = ids or (jnp.ones(x.shape[:2], jnp.int32) for x in matrices)
-    tiling = tiling_for(kernel, matrices[0].shape[-1], scoring)
-    spans = schedule.spans(row_ids, column_ids, scoring.window, tiling.block)
     if ids is not None:
-        # With an id of its own on one side, padding fails the one comparison that is made anyway.
-        row_ids = jnp.where(row_ids == PADDING, jnp.iinfo(jnp.int32).min, row_ids)
-        rows = rows | {"ids": row_ids[:, None]}
+        rows = rows | {"ids": unmatched_padding(row_ids)[:, None]}
         columns = [columns[0] | {"ids": column_ids[:, None]}, *columns[1:]]
+    tiling = tiling_for(kernel, rows, columns[0], scoring.window)
+    spans = schedule.spans(row_ids, column_ids, scoring.window, tiling.block)
     return sweep(
         compute,
         rows,

@@ -19,9 +19,7 @@ class Span(NamedTuple):
     plain_stop: jax.Array
 
 
-def spans(
-    row_ids: jax.Array, column_ids: jax.Array, window: Window, block: int
-) -> jax.Array:
+def spans(row_ids: jax.Array, column_ids: jax.Array, window: Window, block: int) -> jax.Array:
     """The fields of `Span` as int32 [batch, strips, 4], from segment ids [batch, time]."""
     row_low, row_high, row_plain = (x[:, :, None] for x in _id_ranges(row_ids, STRIP))
     low, high, plain = (x[:, None, :] for x in _id_ranges(column_ids, block))

@@ -23,7 +23,6 @@ from flaxmodels.hopper.pipeline import STRIP, Ref, Ring, Tile, divide
 
 Carry = TypeVar("Carry")
 Operands = dict[str, jax.Array]
-EXP = set()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +33,7 @@ class Tiling:
     stages: int  # Blocks of columns in shared memory at once.
     row_stages: int  # Tiles of rows in shared memory at once.
     strips: int = 2  # Strips of rows in a tile.
+    in_registers: tuple[str, ...] = ()  # Matrices of the rows that move on to registers at once.
 
 
 class Step(NamedTuple):
@@ -42,7 +42,7 @@ class Step(NamedTuple):
     first_row: jax.Array
     first_column: jax.Array
     is_plain: jax.Array  # Whether all the rows and columns lie in one segment.
-    rows: dict[str, Ref]
+    rows: dict[str, Any]
     rings: Sequence[Ring]
     filling: jax.Array
 
@@ -71,24 +71,25 @@ def sweep(
     Args:
         body: takes the strip's row operands and a function that folds over its steps, and returns
             the strip's part of each output.
-        rows: the operands that stay. A matrix named "factor" or "partner" is multiplied, and so
-            comes in shared memory, through which an output of its name leaves. The others come in
-            registers.
+        rows: the operands that stay. Vectors come as arrays, and matrices in shared memory unless
+            the tiling says otherwise. The outputs' matrices leave through the same buffers.
         columns: the operands that stream, in groups that are acquired and released together.
             If they have more heads than the rows, a strip's steps run through each of its heads.
         spans: the blocks to visit, from `schedule.spans`.
         outputs: their types.
     """
     batch, strips, _ = spans.shape
-    multiplied = {name: x for name, x in rows.items() if name in ("factor", "partner")}
+    passing = {name: rows[name] for name in tiling.in_registers}
+    staying = {name: x for name, x in rows.items() if x.ndim == 4 and name not in passing}
     streamed = {name: x for group in columns for name, x in group.items()}
-    heads = _heads(rows["factor"])
-    repeats = max(1, _heads(streamed["factor"]) // heads)
+    heads = max(map(_heads, rows.values()))
+    repeats = max(1, max(map(_heads, streamed.values())) // heads)
     tiles_per_row = pl.cdiv(strips, tiling.strips)
 
     def locate(spans: Ref, tile: Tile) -> _Place:
         rest, head = divide(tile.number, heads)
         row, index = divide(rest, tiles_per_row)
+        # A last tile that would overhang the row moves back, and redoes strips of the one before.
         strip = jnp.minimum(index * tiling.strips, strips - tiling.strips)
         own = [spans.at[row, strip + i] for i in range(tiling.strips)]
         start = functools.reduce(jnp.minimum, [span[0] for span in own])
@@ -96,15 +97,14 @@ def sweep(
         return _Place(row, head, strip, start, stop, tile.steps_before)
 
     def load(refs: Any, tile: Tile) -> jax.Array:
-        (rows, columns, spans), _, (row_ring, *column_rings), _ = refs
+        (rows, columns, spans), _, rings, _ = refs
         at = locate(spans, tile)
 
         def strip_of(name: str, i: int) -> Ref:
             return _part(rows[name], at.row, at.head, heads, at.strip + i, STRIP)
 
-        if "output" in rows and "prefetch" in EXP:
-            plgpu.async_prefetch(rows["output"].at[at.row, pl.ds(at.strip * STRIP, STRIP * tiling.strips), at.head])
-        row_ring.fill(tile.tiles_before, strip_of)
+        for ring in (*rings["passing"], *rings["staying"]):
+            ring.fill(tile.tiles_before, strip_of)
 
         @pl.loop(0, repeats)
         def _(repeat: jax.Array) -> None:
@@ -115,13 +115,14 @@ def sweep(
                 def block_of(name: str, _: int) -> Ref:
                     return _part(columns[name], at.row, head, heads * repeats, block, tiling.block)
 
-                for ring in column_rings:
+                for ring in rings["columns"]:
                     ring.fill(at.filling(repeat, block), block_of)
 
         return repeats * (at.stop - at.start)
 
     def compute(refs: Any, tile: Tile) -> jax.Array:
-        (rows, _, spans), outputs, (row_ring, *column_rings), _ = refs
+        (rows, _, spans), outputs, rings, _ = refs
+        (row_ring,), column_rings = rings["staying"], rings["columns"]
         at = locate(spans, tile)
         strip = at.strip + pipeline.own_strip()
         span = Span(*(spans[at.row, strip, field] for field in range(len(Span._fields))))
@@ -131,13 +132,14 @@ def sweep(
         def own_part(ref: Ref) -> Ref:
             return _part(ref, at.row, at.head, heads, strip, STRIP)
 
-        def fold(visit: Callable[[Step, Carry], Carry], carry: Carry, first=None, last=None) -> Carry:
+        def fold(visit: Callable[[Step, Carry], Carry], carry: Carry) -> Carry:
             def one_head(repeat: jax.Array | int, carry: Carry) -> Carry:
                 def step(block: jax.Array) -> Step:
                     is_plain = (span.plain_start <= block) & (block < span.plain_stop)
                     corner = strip * STRIP, block * tiling.block
-                    rows = row_ring.contents(tile.tiles_before, afresh_for=at.filling(repeat, block))
-                    return Step(*corner, is_plain, rows, column_rings, at.filling(repeat, block))
+                    filling = at.filling(repeat, block)
+                    buffers = row_ring.contents(tile.tiles_before, afresh_for=filling)
+                    return Step(*corner, is_plain, arrays | buffers, column_rings, filling)
 
                 def skip(block: jax.Array) -> None:
                     for ring in column_rings:
@@ -145,11 +147,7 @@ def sweep(
                         ring.release(at.filling(repeat, block))
 
                 pl.loop(at.start, start)(skip)
-                if first:
-                    carry = first(step(start), carry)
-                carry = lax.fori_loop(start + bool(first), stop, lambda i, x: visit(step(i), x), carry)
-                if last:
-                    carry = last(step(stop), carry)
+                carry = lax.fori_loop(start, stop, lambda i, x: visit(step(i), x), carry)
                 pl.loop(stop, at.stop)(skip)
                 return carry
 
@@ -157,15 +155,18 @@ def sweep(
                 return one_head(0, carry)
             return lax.fori_loop(0, repeats, one_head, carry)
 
-        own = {name: pipeline.fetch(own_part(rows[name])) for name in sorted(rows.keys() - multiplied)}
-        own |= row_ring.acquire(tile.tiles_before)
-        for name, result in body(own, fold).items():
-            if name in multiplied:
-                pipeline.store(result, own[name], own_part(outputs[name]))
-            else:
+        arrays = {name: _fetch(own_part(ref)) for name, ref in rows.items() if ref.ndim == 3}
+        for ring in rings["passing"]:
+            arrays |= {name: ref[...] for name, ref in ring.acquire(tile.tiles_before).items()}
+            ring.release(tile.tiles_before)
+        buffers = row_ring.acquire(tile.tiles_before)
+        exits = iter(buffers.values())
+        for name, result in body(arrays | buffers, fold).items():
+            if result.ndim == 1:
                 own_part(outputs[name])[...] = result
-        if "nowait" not in EXP:
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            else:
+                pipeline.store(result, next(exits), own_part(outputs[name]))
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         row_ring.release(tile.tiles_before)
         return repeats * (at.stop - at.start)
 
@@ -176,8 +177,11 @@ def sweep(
         }
         return Ring.allocate(parts, stages, tiling.strips, shared=shared)
 
-    rings = [ring(multiplied, STRIP, tiling.row_stages, shared=False)]
-    rings += [ring(group, tiling.block, tiling.stages, shared=True) for group in columns]
+    rings = {
+        "passing": [ring(passing, STRIP, 1, shared=False)] if passing else [],
+        "staying": [ring(staying, STRIP, tiling.row_stages, shared=False)],
+        "columns": [ring(group, tiling.block, tiling.stages, shared=True) for group in columns],
+    }
     return pipeline.launch(
         load,
         compute,
@@ -202,6 +206,10 @@ class _Place(NamedTuple):
 
     def filling(self, repeat: jax.Array | int, block: jax.Array) -> jax.Array:
         return self.steps_before + repeat * (self.stop - self.start) + block - self.start
+
+
+def _fetch(vector: Ref) -> jax.Array:
+    return plgpu.load(vector, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
 
 
 def _heads(operand: Any) -> int:

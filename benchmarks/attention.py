@@ -1,0 +1,113 @@
+"""One attention call with UltraBERT's 6 heads of 128, beside flex attention, SDPA and cuDNN."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from benchmarks.rows import Contestant, Row
+
+_TOKENS, _HEADS, _HEAD_DIM, _RADIUS = 65_536, 6, 128, 128
+
+
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    mask: str  # "band", "global", or "packed": global within texts of mixed length.
+    length: int
+    backward: bool
+
+    def operands(self) -> Iterator[np.ndarray]:
+        """Query, key, value and the output's gradient, as [batch, time, heads, head_dim]."""
+        rng = np.random.default_rng(0)
+        shape = _TOKENS // self.length, self.length, _HEADS, _HEAD_DIM
+        return (rng.standard_normal(shape, np.float32) for _ in range(4))
+
+    def segment_ids(self) -> np.ndarray:
+        lengths = np.random.default_rng(0).lognormal(5.5, 1, _TOKENS // 64).astype(int)
+        ids = np.repeat(np.arange(1, len(lengths) + 1, dtype=np.int32), lengths)
+        return ids[:_TOKENS].reshape(-1, self.length)
+
+
+def rows(device: str) -> Iterator[Row]:
+    if device != "cuda":
+        return
+    jobs = [_Job("band", length, True) for length in (2048, 8192, 32_768)]
+    jobs += [_Job("band", 8192, False), _Job("global", 8192, False), _Job("global", 8192, True)]
+    for job in [*jobs, _Job("packed", 8192, True)]:
+        contestants = [
+            Contestant("flaxmodels", "jax", functools.partial(_in_jax, job, "auto"), ours=True),
+            Contestant("flex-autotuned", "torch", functools.partial(_in_torch, job, _flex)),
+        ]
+        if job.mask != "packed":
+            contestants.append(Contestant("cudnn", "jax", functools.partial(_in_jax, job, "cudnn")))
+        if job.length == 8192:
+            contestants.append(
+                Contestant("sdpa", "torch", functools.partial(_in_torch, job, _sdpa))
+            )
+        passes = "forward-backward" if job.backward else "forward"
+        yield Row(f"{job.mask}-{job.length}-{passes}", contestants, _TOKENS, tolerance=1e-2)
+
+
+def _in_jax(job: _Job, backend: str) -> Callable[[], Any]:
+    import jax
+    import jax.numpy as jnp
+
+    from flaxmodels.attention import attention
+
+    window = (_RADIUS, _RADIUS) if job.mask == "band" else None
+
+    @jax.jit
+    def run(segment_ids: Any, *operands: jax.Array) -> Any:
+        attend = functools.partial(
+            attention, window=window, segment_ids=segment_ids, backend=backend
+        )
+        if not job.backward:
+            return attend(*operands[:3])
+        output, pull_back = jax.vjp(attend, *operands[:3])
+        return output, *pull_back(operands[3])
+
+    segment_ids = jnp.asarray(job.segment_ids()) if job.mask == "packed" else None
+    operands = [jnp.asarray(x).astype(jnp.bfloat16) for x in job.operands()]
+    return lambda: run(segment_ids, *operands)
+
+
+def _in_torch(job: _Job, kernel: Callable[..., Callable[..., Any]]) -> Callable[[], Any]:
+    import torch
+
+    *inputs, d_output = (
+        torch.from_numpy(x).cuda().bfloat16().transpose(1, 2).requires_grad_(job.backward)
+        for x in job.operands()
+    )
+    ids = torch.from_numpy(job.segment_ids()).cuda()
+    rules = {
+        "band": lambda row, head, i, j: (i - j).abs() <= _RADIUS,
+        "packed": lambda row, head, i, j: ids[row, i] == ids[row, j],
+    }
+    # Masks are built once, outside the timed call, although ours is worked out within it.
+    attend = kernel(rules.get(job.mask), len(ids) if job.mask == "packed" else 1, job.length)
+
+    def run() -> list[Any]:
+        output = attend(*inputs)
+        gradients = torch.autograd.grad(output, inputs, d_output) if job.backward else ()
+        return [x.transpose(1, 2) for x in (output, *gradients)]
+
+    return run
+
+
+def _flex(rule: Any, batch: int, length: int) -> Callable[..., Any]:
+    import torch
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    mask = rule and torch.compile(create_block_mask)(rule, batch, None, length, length)
+    compiled = torch.compile(flex_attention, mode="max-autotune-no-cudagraphs")
+    return functools.partial(compiled, block_mask=mask)
+
+
+def _sdpa(rule: Any, batch: int, length: int) -> Callable[..., Any]:
+    import torch
+    from torch.nn.attention.flex_attention import create_mask
+
+    mask = rule and create_mask(rule, batch, 1, length, length)
+    return functools.partial(torch.nn.functional.scaled_dot_product_attention, attn_mask=mask)

@@ -1,0 +1,60 @@
+"""RMS norm and layer norm, in float32 whatever they read and write."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from flaxmodels.layers.context import Context
+from flaxmodels.layers.fusion import can_fuse, on_own_rows
+from flaxmodels.normalisation import Normalisation
+
+
+class Norm(nn.Module):
+    """Normalises the last axis. `centred` makes it a layer norm, and otherwise it is RMS norm."""
+
+    epsilon: float
+    dtype: DTypeLike
+    centred: bool = False
+    use_bias: bool = False
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
+        bias = self.param("bias", nn.initializers.zeros, x.shape[-1:]) if self.use_bias else None
+
+        # Only `x` is kept for the backward pass: the rest is cheaper to redo than to store.
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def norm(x: jax.Array) -> jax.Array:
+            y = self._normalise(x.astype(jnp.float32)) * scale
+            return (y if bias is None else y + bias).astype(self.dtype)
+
+        return norm(x)
+
+    def on_stream(
+        self, x: jax.Array, update: jax.Array | None, context: Context
+    ) -> tuple[jax.Array, jax.Array]:
+        """The residual stream `x` [batch, time, hidden] with any `update` added, and its norm."""
+        if not (context.allows_kernels and can_fuse(self, x) and self._fits_kernel(x)):
+            x = x if update is None else x + update
+            return x, self(x)
+        from flaxmodels.hopper.norm import add_and_norm
+
+        def on_rows(rows: list, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
+            return add_and_norm(self._normalise, self.dtype, *rows, scale)
+
+        x, normed = on_own_rows(on_rows, [x, update], self.get_variable("params", "scale"))
+        return x, normed
+
+    @nn.nowrap
+    def _fits_kernel(self, x: jax.Array) -> bool:
+        from flaxmodels.hopper.norm import ROWS, WIDEST, WIDTH_STEP
+
+        _, length, width = x.shape
+        return not self.use_bias and length % ROWS == width % WIDTH_STEP == 0 and width <= WIDEST
+
+    @property
+    def _normalise(self) -> Normalisation:
+        return Normalisation(self.epsilon, self.centred)
