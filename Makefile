@@ -10,7 +10,7 @@ PYTEST = .venv/bin/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
 # These compile for H100s, which takes the CUDA build of jax but no GPU.
 H100_TESTS = tests/attention/test_h100_compile.py
 
-.PHONY: demo test test-all lint wheel-check
+.PHONY: demo gpu test test-all lint wheel-check
 
 demo: .venv-demo/ready
 	PATH="$(CURDIR)/.venv-demo/bin:$$PATH" .ci/demo runs/demo
@@ -22,6 +22,10 @@ test: .venv/ready
 test-all: test .venv-cuda/ready
 	.venv/bin/pytest -m slow
 	JAX_PLATFORMS=cpu .venv-cuda/bin/pytest -m slow $(H100_TESTS)
+
+# Uses the Python at hand, which has the package and its cuda and test extras, and no network.
+gpu:
+	.ci/gpu "$(PYTHON)"
 
 # mypy does not follow setup.cfg's mapping of folders, so it reads an installed copy.
 lint: .venv/ready

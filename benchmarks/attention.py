@@ -40,12 +40,11 @@ def rows(device: str) -> Iterator[Row]:
             Contestant("flaxmodels", "jax", functools.partial(_in_jax, job, "auto"), ours=True),
             Contestant("flex-autotuned", "torch", functools.partial(_in_torch, job, _flex)),
         ]
-        if job.mask != "packed":
-            contestants.append(Contestant("cudnn", "jax", functools.partial(_in_jax, job, "cudnn")))
-        if job.length == 8192:
-            contestants.append(
-                Contestant("sdpa", "torch", functools.partial(_in_torch, job, _sdpa))
-            )
+        if job.length == 8192 and job.mask != "packed":
+            contestants += [
+                Contestant("cudnn", "jax", functools.partial(_in_jax, job, "cudnn")),
+                Contestant("sdpa", "torch", functools.partial(_in_torch, job, _sdpa)),
+            ]
         passes = "forward-backward" if job.backward else "forward"
         yield Row(f"{job.mask}-{job.length}-{passes}", contestants, _TOKENS, tolerance=1e-2)
 

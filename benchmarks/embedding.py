@@ -1,6 +1,6 @@
 """The embedding pipeline beside sentence-transformers, from real texts to vectors.
 
-The texts are runs of 1 to 32 paragraphs of Python's documentation, and the model is UltraBERT-150M
+The texts are runs of 1 to 15 paragraphs of Python's documentation, and the model is UltraBERT-150M
 with random weights and a tokenizer learnt from that text, so that nothing is downloaded.
 """
 
@@ -18,7 +18,7 @@ from benchmarks.rows import TOLERANCES, Contestant, Row
 
 # The number of texts, the dtypes, and the batch sizes that sentence-transformers is given.
 _WORKLOADS = {
-    "cpu": (64, ("float32", "bfloat16"), (32, 4)),
+    "cpu": (48, ("float32", "bfloat16"), (32, 4)),
     "cuda": (8192, ("bfloat16",), (32, 256)),
 }
 _MOST_TEXTS = max(count for count, _, _ in _WORKLOADS.values())
@@ -48,7 +48,7 @@ def _model_and_texts(count: int) -> tuple[Path, list[str]]:
         documents = [json.loads(line)["text"] for line in python_docs.json_lines().splitlines()]
         paragraphs, rng = "\n".join(documents).splitlines(), np.random.default_rng(0)
         texts = [
-            "\n".join(paragraphs[rng.integers(len(paragraphs)) :][: int(2 ** rng.uniform(0, 5))])
+            "\n".join(paragraphs[rng.integers(len(paragraphs)) :][: int(2 ** rng.uniform(0, 4))])
             for _ in range(_MOST_TEXTS)
         ]
         (folder / "texts.json").write_text(json.dumps(texts))

@@ -24,14 +24,18 @@ _CUDA_PEERS = {**_PEERS, "flex-compiled": ("flex_attention", True)}
 def rows(device: str) -> Iterator[Row]:
     batch = _BATCH[device]
     for dtype in _DTYPES[device]:
-        ours = Contestant("flaxmodels", "jax", partial(_ours, batch, dtype), ours=True)
+        ours = [
+            Contestant(name, "jax", partial(_ours, batch, dtype, unroll), ours=True)
+            for name, unroll in {"flaxmodels": False, "flaxmodels-unrolled": True}.items()
+            if device == "cuda" or not unroll
+        ]
         peers = [
             Contestant(
                 f"transformers-{name}", "torch", partial(_theirs, batch, dtype, device, *how)
             )
             for name, how in (_CUDA_PEERS if device == "cuda" else _PEERS).items()
         ]
-        yield Row(f"{batch}x{_LENGTH}-{dtype}", [ours, *peers], batch * _LENGTH, TOLERANCES[dtype])
+        yield Row(f"{batch}x{_LENGTH}-{dtype}", [*ours, *peers], batch * _LENGTH, TOLERANCES[dtype])
     if device == "cuda":
         ours = Contestant("flaxmodels", "jax", partial(_ours_mixed, batch), ours=True)
         yield Row(f"{batch}x{_LENGTH}-two-heads", [ours], batch * _LENGTH, TOLERANCES["bfloat16"])
@@ -72,11 +76,13 @@ def _stepping(step: Any, batch: Any) -> Callable[[], Any]:
     return call
 
 
-def _ours(batch: int, dtype: str) -> Callable[[], Any]:
+def _ours(batch: int, dtype: str, unroll: bool) -> Callable[[], Any]:
     from flaxmodels.train.data.rows import Row
     from flaxmodels.train.objectives.masked_lm import MaskedRow
 
-    step = _our_step({"batch_size": batch, "dtype": dtype, "objective.mask_ratios": [_RATIO]})
+    step = _our_step(
+        {"batch_size": batch, "dtype": dtype, "unroll": unroll, "objective.mask_ratios": [_RATIO]}
+    )
     examples = [
         MaskedRow(Row(ids, np.ones_like(ids)), "mask_15", positions, labels)
         for ids, positions, labels in zip(*_masked(batch), strict=True)
@@ -85,7 +91,7 @@ def _ours(batch: int, dtype: str) -> Callable[[], Any]:
 
 
 def _ours_mixed(batch: int) -> Callable[[], Any]:
-    step = _our_step({"batch_size": batch})
+    step = _our_step({"batch_size": batch, "unroll": True})
     return _stepping(step, step.random_batch())
 
 

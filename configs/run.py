@@ -171,6 +171,7 @@ class RunConfig:
     seed: int = 0
     dtype: Literal["float32", "bfloat16"] = "bfloat16"
     remat: Literal["none", "save_matmuls", "save_attention", "full"] = "none"
+    unroll: bool = False
     attention: str = "auto"
     distributed: bool = False
     objective: ObjectiveConfig = ObjectiveConfig()

@@ -23,6 +23,15 @@ from flaxmodels.train.optimizer import learning_rate, update_direction
 
 _INIT_STREAM, _DROPOUT_STREAM = range(2)
 
+_GPU_OPTIONS = {
+    # Only cuBLAS adds a product into a gradient as it writes it.
+    "xla_gpu_enable_triton_gemm": False,
+    # Merging the products for two weights' gradients first copies their activations together.
+    "xla_gpu_dot_merger_threshold_mb": 0,
+    # This runs a kernel twice if its result is both used and kept for the backward pass.
+    "xla_gpu_enable_dynamic_slice_fusion": False,
+}
+
 
 @struct.dataclass
 class TrainState:
@@ -73,11 +82,13 @@ class TrainStep:
             shapes,
             self._shardings,
         )
+        device = mesh.abstract_mesh.abstract_device
         everywhere = NamedSharding(mesh, PartitionSpec())
         self.jitted = jax.jit(
             self._on_mesh(self._update),
             out_shardings=(self._shardings, everywhere),
             donate_argnums=0,
+            compiler_options=_GPU_OPTIONS if device and device.platform == "gpu" else None,
         )
         self.evaluate = jax.jit(self._on_mesh(self._evaluate), out_shardings=everywhere)
 

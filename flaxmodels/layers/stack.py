@@ -45,6 +45,7 @@ class LayerStack(nn.Module):
 
     new_layer: Callable[..., nn.Module]
     layer_types: Sequence[str]
+    unroll: bool = False
 
     @nn.compact
     def __call__(
@@ -68,7 +69,7 @@ class LayerStack(nn.Module):
             x, record = layer.apply({"params": params}, x, contexts[layer_type], rngs=rngs)
             return constrain(x, "batch", "time", None), record  # type: ignore[return-value]
 
-        x, records = scan_layers(step, x, (params, rngs), self.layer_types)
+        x, records = scan_layers(step, x, (params, rngs), self.layer_types, self.unroll)
         return x, [_pick(records, index) for index in range(depth)]
 
     def _initialise(self, layer: nn.Module, x: jax.Array, context: Context) -> None:
@@ -107,6 +108,7 @@ def scan_layers(
     carry: Any,
     inputs: Any,
     layer_types: Sequence[str],
+    unroll: bool = False,
 ) -> tuple[Any, Any]:
     """Like `lax.scan` over the layers, but `step(layer_type, carry, input)` knows its type."""
     start, period, repeats = find_pattern(layer_types)
@@ -121,7 +123,9 @@ def scan_layers(
 
     def scanned(types: Sequence[str], carry: Any, inputs: Any) -> tuple[Any, Any]:
         groups = jax.tree.map(lambda x: x.reshape(repeats, period, *x.shape[1:]), inputs)
-        carry, outputs = jax.lax.scan(lambda *args: unrolled(types[:period], *args), carry, groups)
+        carry, outputs = jax.lax.scan(
+            lambda *args: unrolled(types[:period], *args), carry, groups, unroll=unroll
+        )
         return carry, jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), outputs)
 
     parts = []

@@ -25,12 +25,19 @@ class Model(nn.Module):
         dtype: what matmuls compute in. Parameters may be stored in any float dtype.
         attention: the attention back end.
         remat: None, or the name of one of `layers.stack.REMAT_POLICIES`.
+        unroll: compiles every layer, not one group in a loop, which spares a GPU from copying
+            the activations that it keeps for the backward pass.
     """
 
     config: ModelConfig
     dtype: DTypeLike = jnp.float32
     attention: str = "auto"
     remat: str | None = None
+    unroll: bool = False
+
+    @nn.nowrap
+    def with_same_fields(self, model_class: type["Model"]) -> "Model":
+        return model_class(self.config, self.dtype, self.attention, self.remat, self.unroll)
 
 
 class Encoder(Model):

@@ -69,7 +69,7 @@ class ModernBertModel(Encoder):
         self.embed_norm = _norm(config, jnp.float32)
         self.embed_dropout = nn.Dropout(config.embedding_dropout)
         self.first_layer = layer(is_first=True)
-        self.layers = LayerStack(layer, config.layer_types[1:])
+        self.layers = LayerStack(layer, config.layer_types[1:], self.unroll)
         self.norm = _norm(config, self.dtype)
 
     def prepare(self, x: jax.Array, deterministic: bool) -> jax.Array:
@@ -106,7 +106,7 @@ class ModernBertForMaskedLM(heads.MaskedLM):
 
     def setup(self) -> None:
         config = self.config
-        self.model = ModernBertModel(config, self.dtype, self.attention, self.remat)
+        self.model = self.with_same_fields(ModernBertModel)
         self.head = ModernBertPredictionHead(config, self.dtype)
         init = _output_init(config)
         self.decoder = Decoder(config.vocab_size, self.dtype, init, config.decoder_bias)
@@ -117,7 +117,7 @@ class _ModernBertClassifier(heads.TaskModel):
 
     def setup(self) -> None:
         config = self.config
-        self.model = ModernBertModel(config, self.dtype, self.attention, self.remat)
+        self.model = self.with_same_fields(ModernBertModel)
         self.head = ModernBertPredictionHead(config, self.dtype)
         self.dropout = nn.Dropout(config.classifier_dropout)
         classes = 2 if isinstance(self, heads.SpanExtractor) else config.num_labels

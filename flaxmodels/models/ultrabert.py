@@ -50,7 +50,7 @@ class UltrabertModel(Encoder):
         shape = config.vocab_size, config.hidden_size
         layer = functools.partial(rematerialised(UltrabertLayer, self.remat), config, self.dtype)
         self.embed_tokens = Embed(shape, _init(config), config.pad_token_id)
-        self.layers = LayerStack(layer, config.layer_types)
+        self.layers = LayerStack(layer, config.layer_types, self.unroll)
         self.norm = Norm(config.rms_norm_eps, self.dtype)
 
 
@@ -72,7 +72,7 @@ class UltrabertForMaskedLM(heads.MaskedLM):
     config: UltrabertConfig
 
     def setup(self) -> None:
-        self.model = UltrabertModel(self.config, self.dtype, self.attention, self.remat)
+        self.model = self.with_same_fields(UltrabertModel)
         self.head = UltrabertPredictionHead(self.config, self.dtype)
         self.decoder = Decoder(self.config.vocab_size, self.dtype, _init(self.config))
 
@@ -82,7 +82,7 @@ class _UltrabertClassifier(heads.TaskModel):
 
     def setup(self) -> None:
         config, spans = self.config, isinstance(self, heads.SpanExtractor)
-        self.model = UltrabertModel(config, self.dtype, self.attention, self.remat)
+        self.model = self.with_same_fields(UltrabertModel)
         self.head = lambda hidden: hidden
         self.dropout = nn.Dropout(0.0 if spans else config.classifier_dropout)
         classes = 2 if spans else config.num_labels

@@ -17,5 +17,5 @@ def make_objective(
 ) -> Objective:
     module = model_class(model_config, MODEL_HEADS[config.objective.name])
     remat = None if config.remat == "none" else config.remat
-    model = module(model_config, config.dtype, config.attention, remat)
+    model = module(model_config, config.dtype, config.attention, remat, config.unroll)
     return MaskedLM(config.objective, model, special)
