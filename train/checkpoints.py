@@ -3,7 +3,10 @@
 import contextlib
 import dataclasses
 import json
+import logging
+import re
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -88,28 +91,39 @@ class Saver:
             save_root_metadata=False,
         )
         self._manager = ocp.CheckpointManager(directory, options=options)
+        self._waiter = ThreadPoolExecutor(1)
+        self._saving: Future[None] | None = None
+        logging.getLogger("absl").addFilter(_is_not_orbax_error)
 
     def save(self, state: TrainState, record: Record) -> None:
         """Returns once the arrays are copied, so that the next step may donate them."""
+        self.wait()
         items = _items(state)
         record = dataclasses.replace(record, checksum=int(_checksum(items)))
         request: dict[str, Any] = {name: ocp.args.StandardSave(x) for name, x in items.items()}
         request[_RECORD] = ocp.args.JsonSave(dataclasses.asdict(record))
         with self._explaining_failure():
             self._manager.save(record.step, args=ocp.args.Composite(**request), force=True)
+        # Orbax's own `check_for_errors` can take a failure from under the thread that would then
+        # delete the older steps.
+        self._saving = self._waiter.submit(self._manager.wait_until_finished)
 
     def check(self) -> None:
         """Raises if a save has failed in the background."""
-        with self._explaining_failure():
-            self._manager.check_for_errors()
+        if self._saving and self._saving.done():
+            self.wait()
 
     def wait(self) -> None:
-        with self._explaining_failure():
-            self._manager.wait_until_finished()
+        if self._saving:
+            with self._explaining_failure():
+                self._saving.result()
 
     def close(self) -> None:
-        with self._explaining_failure():
-            self._manager.close()
+        with self._waiter, self._explaining_failure():
+            try:
+                self._manager.close()
+            finally:
+                logging.getLogger("absl").removeFilter(_is_not_orbax_error)
 
     @contextlib.contextmanager
     def _explaining_failure(self) -> Iterator[None]:
@@ -120,6 +134,11 @@ class Saver:
                 f"Cannot save a checkpoint in {self._directory}: {_reason(error)}. "
                 f"{way_back(self._directory)}"
             ) from error
+
+
+def _is_not_orbax_error(record: logging.LogRecord) -> bool:
+    """Each of Orbax's threads logs a failed save's traceback, which would bury our one message."""
+    return record.levelno < logging.ERROR or "orbax" not in record.pathname
 
 
 def way_back(directory: epath.Path) -> str:
@@ -159,4 +178,6 @@ def _explaining_damage(checkpoint: epath.Path) -> Iterator[None]:
 def _reason(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
-    return " ".join(str(error).partition(" [source locations")[0].split())[:400].rstrip(".")
+    # TensorStore puts long quoted paths before the cause, and bracketed details after it.
+    brief = re.sub(r' "[^"]{60,}"| \[[a-z_ ]+=\'.*', "", str(error), flags=re.DOTALL)
+    return " ".join(brief.split())[:400].rstrip(".")

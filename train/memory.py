@@ -5,10 +5,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AbstractMesh
 
 from flaxmodels.models import Model, param_shapes
-from flaxmodels.sharding import MESH_AXES
 from flaxmodels.train.objectives.vocabulary_loss import chunking
 from flaxmodels.train.step import TrainStep
 
@@ -38,12 +36,11 @@ def _activation_bytes(step: TrainStep) -> int:
     sizes = {name: getattr(model.config, name) for name in split & set(model.config.to_dict())}
     shares = {name: size // tensor for name, size in sizes.items() if size % tensor == 0}
     model, length = model.clone(config=model.config.replace(**shares)), step.config.data.length
-    device = AbstractMesh(
-        (1, 1, 1), MESH_AXES, abstract_device=step.mesh.abstract_mesh.abstract_device
-    )
-    with jax.sharding.use_abstract_mesh(device):
-        kept = _kept_bytes(model, 2, length) - _kept_bytes(model, 1, length)
-    return step.layout.rows * kept
+    shards = step.layout.shards
+    with jax.sharding.use_abstract_mesh(step.mesh.abstract_mesh):
+        # The difference leaves out the weights that are kept.
+        kept = _kept_bytes(model, 2 * shards, length) - _kept_bytes(model, shards, length)
+    return step.layout.rows * kept // shards
 
 
 def _kept_bytes(model: Model, rows: int, length: int) -> int:

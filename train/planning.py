@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
-from jax.sharding import AbstractDevice, AbstractMesh
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import REQUIRED, RunConfig
@@ -86,7 +86,7 @@ def plan(
     axes = cluster.mesh_axes(config, devices, model.num_attention_heads)
     shape = mesh_shape(devices, slices, chip.platform, **axes)
     device = AbstractDevice(chip.kinds[0], chip.cores, chip.platform)
-    mesh = AbstractMesh(shape, MESH_AXES, abstract_device=device)
+    mesh = AbstractMesh(shape, MESH_AXES, (AxisType.Auto,) * len(shape), abstract_device=device)
     step = TrainStep(config, mesh, make_objective(config, model, SpecialTokens()))
     step.lower("cuda" if chip.platform == "gpu" else chip.platform)
 

@@ -44,6 +44,8 @@ class RunFolder:
                         )
                 marker = {"format": _FORMAT, "version": RUN_VERSION, "id": uuid.uuid4().hex}
                 write_file(self.root / RUN_FILE, json_bytes(marker))
+            for leftover in self.root.glob(f"{PARTIAL}*"):
+                leftover.unlink()
             yield
 
     @contextlib.contextmanager

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import os
+import sys
 from typing import Annotated
 
 import typer
@@ -23,7 +25,14 @@ def train(config: Config, settings: Settings = None, json: JsonFlag = False) -> 
     run_config = load_run_config(config, settings or ())  # A typo need not wait for JAX to load.
     import flaxmodels.train
 
-    result = flaxmodels.train.train(run_config)
+    try:
+        result = flaxmodels.train.train(run_config)
+    except OSError as error:
+        if not run_config.distributed:
+            raise
+        # At a normal exit JAX would wait for hosts that are gone or stuck, and then abort.
+        print(f"Error: {printable(str(error))}", file=sys.stderr, flush=True)
+        os._exit(1)
     metrics = result.metrics
     if json:
         print_json({**metrics, "step": result.step, "export": result.export})

@@ -185,7 +185,7 @@ def test_sigterm_on_one_host_saves_on_both_and_a_killed_one_is_reported(launch, 
     hosts = launch_two(launch, *settings)
     wait_until(lambda: is_past(saved + 3), *hosts)
     hosts[1].kill()
-    assert hosts[0].wait(timeout=300) != 0
+    finish(hosts[0], status=1)
     assert "another host has gone" in hosts[0].output()
     assert f"Step {saved} is safe" in hosts[0].output()
 
@@ -209,8 +209,8 @@ def test_a_write_that_the_system_refuses_keeps_the_last_good_step(launch, spawn,
     )
     process = spawn("-c", limited, "train", "run.yaml", "out=run", "checkpoint.keep=1")
     finish(process, status=1)
-    assert re.search("Error: Cannot save a checkpoint.*Step 5 is safe", process.output())
-    assert steps_kept(tmp_path / "run") == [5]
+    assert re.search("Error: Cannot save a checkpoint.*too large. Step 5 is safe", process.output())
+    assert "Traceback" not in process.output() and steps_kept(tmp_path / "run") == [5]
     finish(launch("out=run"))
     assert exported_bytes(tmp_path / "run") == exported_bytes(tmp_path / "unbroken")
 
