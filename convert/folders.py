@@ -134,10 +134,10 @@ class HubFolder(Folder):
         super().__init__(repo_id)
         self._revision, self._options = revision, options
         self._paths: dict[str, Path | None] = {}
-        config = self._download(CONFIG)
-        if config is None:
+        first = self._download(CONFIG) or self._download("tokenizer.json")
+        if first is None:
             raise UserError(f"{repo_id} is no folder here, and the hub has no {CONFIG} for it.")
-        self._revision = config.parent.name
+        self._revision = first.parent.name
 
     def _fetch(self, name: str) -> Path | None:
         import huggingface_hub as hub
@@ -166,6 +166,8 @@ class HubFolder(Folder):
             if status == 404 and not isinstance(error, errors.RevisionNotFoundError):
                 return None
             reason = " ".join(str(refusal if status else error).split())
+            if not status and name != CONFIG:
+                reason += " To use the cached files alone, set HF_HUB_OFFLINE=1."
             raise UserError(
                 f"{self.label} is no folder here, and the hub does not give its {name}: {reason}"
             ) from error

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
@@ -36,17 +37,23 @@ class OrbaxWeights:
     def read(
         self, head: str, shapes: Shapes, wanted: Shardings, dtype: str | None
     ) -> dict[str, jax.Array]:
-        here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
         params = {}
         # One at a time, since Orbax holds a host copy of everything that it is restoring.
         for path in sorted(wanted, key=lambda path: -math.prod(shapes[path])):
-            options = unflatten({path: ocp.ArrayRestoreArgs(sharding=wanted[path] or here)}, head)
-            request = ocp.args.PyTreeRestore(options, restore_args=options, partial_restore=True)
-            with self._explaining_damage():
-                (array,) = jax.tree.leaves(self._handler.restore(self._path, args=request))
+            array = self._restore(head, path, wanted[path])
             check_fits(path, array, dtype)
-            params[path] = array.astype(dtype or array.dtype).block_until_ready()
+            array = array.astype(dtype or array.dtype, copy=False)
+            params[path] = jax.device_put(array).block_until_ready()
         return params
+
+    def _restore(self, head: str, path: str, sharding: jax.sharding.Sharding | None) -> Any:
+        on_host = ocp.RestoreArgs(restore_type=np.ndarray)
+        tree = unflatten(
+            {path: ocp.ArrayRestoreArgs(sharding=sharding) if sharding else on_host}, head
+        )
+        request = ocp.args.PyTreeRestore(tree, restore_args=tree, partial_restore=True)
+        with self._explaining_damage():
+            return jax.tree.leaves(self._handler.restore(self._path, args=request))[0]
 
     @contextlib.contextmanager
     def _explaining_damage(self) -> Iterator[None]:
@@ -62,4 +69,5 @@ def write_params(path: Path, params: Mapping[str, Any]) -> None:
     me = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
     with ocp.StandardCheckpointer(multiprocessing_options=alone) as checkpointer:
-        checkpointer.save(path, params)
+        # NumPy arrays record no devices, so that any machine can restore them without a target.
+        checkpointer.save(path, jax.tree.map(np.asarray, params))

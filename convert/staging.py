@@ -78,8 +78,7 @@ def staged_folder(
         workplace, prefix = Path(tempfile.gettempdir()), _PARTIAL
     else:
         target = epath.Path(Path(target).resolve())
-        # A mount point or the working directory cannot be swapped, so it is filled from within.
-        pinned = os.path.ismount(target) or Path(target) == Path.cwd()
+        pinned = _is_pinned(Path(target))
         workplace = Path(target if pinned else target.parent)
         prefix = f"{_PARTIAL}{target.name}-"
     staging = workplace / f"{prefix}{uuid.uuid4().hex}"
@@ -106,6 +105,13 @@ def staged_folder(
             shutil.rmtree(leftover, ignore_errors=True)
 
 
+def _is_pinned(folder: Path) -> bool:
+    """Whether the folder cannot be swapped for another, and so is filled from within."""
+    if not folder.exists():
+        return False
+    return folder.is_mount() or folder == Path.cwd() or not os.access(folder.parent, os.W_OK)
+
+
 def _swap(target: Path, staging: Path, aside: Path) -> None:
     for path in staging.rglob("*"):
         descriptor = os.open(path, os.O_RDONLY)
@@ -114,8 +120,14 @@ def _swap(target: Path, staging: Path, aside: Path) -> None:
         finally:
             os.close(descriptor)
     if target.exists():
+        shutil.copymode(target, staging)  # A private folder stays private.
         target.rename(aside)
-    staging.rename(target)
+    try:
+        staging.rename(target)
+    except BaseException:
+        if aside.exists() and not target.exists():
+            aside.rename(target)
+        raise
 
 
 def _fill(target: epath.Path, staging: Path, names: list[str]) -> None:

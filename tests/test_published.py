@@ -3,9 +3,9 @@
 import json
 import re
 
+import jax
 import numpy as np
 import pytest
-from scipy.special import softmax
 
 import flaxmodels as fm
 from flaxmodels.readers import read_lines
@@ -90,7 +90,7 @@ def masked_page(shared, book, length):
 
 def our_probabilities(ids, masks, dtype):
     logits = np.asarray(fm.load(MODERNBERT, dtype=dtype)(ids).logits)[0, masks]
-    return softmax(logits.astype(np.float64), axis=-1)
+    return np.asarray(jax.nn.softmax(logits), np.float64)
 
 
 def their_probabilities(ids, masks, dtype):

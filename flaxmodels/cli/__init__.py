@@ -71,8 +71,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a command and exits: with 2 for a user's mistake, with 1 if the system refuses."""
     try:
         app(arguments, prog_name="flaxmodels")
-    except (ValueError, OSError) as error:  # Naming UserError here would slow --help down.
-        if not isinstance(error, flaxmodels.UserError | OSError):
+    except Exception as error:  # Naming UserError here would slow --help down.
+        if not isinstance(error, flaxmodels.UserError | OSError | ImportError):
             raise
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, flaxmodels.UserError) else 1)

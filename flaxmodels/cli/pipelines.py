@@ -32,7 +32,9 @@ def fill_mask(
     top_k: Annotated[int, typer.Option(min=1, help="Guesses for each mask.")] = 5,
     targets: Annotated[
         list[str] | None,
-        typer.Option("--target", help="Score only this token, space included. May be repeated."),
+        typer.Option(
+            "--target", "--targets", help="Score only this token, space included. May be repeated."
+        ),
     ] = None,
     max_length: MaxLength = None,
     truncate: Truncate = False,

@@ -76,7 +76,7 @@ def load(
         label, files = folder.label, sentence_transformers.read_files(folder)
         own_config = _as_config(folder.read_json(CONFIG) if config is None else config)
         config = own_config.replace(**options)
-        tokenizer = Tokenizer.from_folder(folder) if folder.has("tokenizer.json") else None
+        tokenizer = _tokenizer(folder)
         weights = _stored_weights(folder, config)
     else:
         raise UserError(f"Cannot load a {type(source).__name__}: give a name or a state dict.")
@@ -125,7 +125,8 @@ def convert_checkpoint(
         )
         format = "transformers" if is_orbax else "orbax"
     # Nothing is computed, so the weights need not fit an accelerator.
-    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+    has_cpu = "cpu" in (os.environ.get("JAX_PLATFORMS") or "cpu")
+    with jax.default_device("cpu" if has_cpu else None):
         load(source, **options).save(destination, format=format, overwrite=overwrite)
     return format
 
@@ -165,6 +166,14 @@ def _shardings(shapes: Mapping[str, tuple[int, ...]], mesh: Mesh | None) -> dict
         {path: jax.ShapeDtypeStruct(shape, jnp.float32) for path, shape in shapes.items()}, sep="/"
     )
     return traverse_util.flatten_dict(sharding.param_shardings(tree, mesh), sep="/")
+
+
+def _tokenizer(folder: Folder) -> Tokenizer | None:
+    if folder.has("tokenizer.json"):
+        return Tokenizer.from_folder(folder)
+    if folder.has("tokenizer_config.json"):
+        logger.warning(f"{folder.label} has no tokenizer.json, so its tokenizer is left out.")
+    return None
 
 
 def _stored_weights(folder: Folder, config: ModelConfig) -> StoredWeights:

@@ -1,5 +1,7 @@
 """From texts to results: `pipeline(task, model)(texts)`."""
 
+import functools
+import inspect
 from typing import Any
 
 from flaxmodels.configs.errors import UserError, check_choice
@@ -28,11 +30,17 @@ def pipeline(
         task: "fill-mask", "feature-extraction" or "embedding".
         model: a loaded model, or whatever `load` takes.
         batch_tokens: tokens in a batch, over all devices; by default what suits the platform.
-        **options: for `load`, such as `dtype` and `mesh`.
+        **options: defaults for the pipeline's calls, such as `top_k`, and the keywords of `load`,
+            such as `dtype` and `mesh`.
     """
     check_choice("task", task, TASKS)
+    for_calls = inspect.signature(TASKS[task].stream).parameters  # type: ignore[attr-defined]
+    defaults = {name: options.pop(name) for name in for_calls if name in options}
     if not isinstance(model, LoadedModel):
         model = TASKS[task].load(model, **options)
     elif options:
         raise UserError(f"The model is loaded already, so pass {', '.join(options)} to load.")
-    return TASKS[task](model, batch_tokens)
+    pipe: Any = TASKS[task](model, batch_tokens)
+    if defaults:
+        pipe.stream = functools.partial(pipe.stream, **defaults)
+    return pipe

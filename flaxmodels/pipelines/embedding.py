@@ -1,6 +1,7 @@
 """One vector for each text, as the checkpoint's sentence-transformers files prescribe."""
 
 import functools
+import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -29,14 +30,16 @@ class EmbeddingPipeline(Pipeline):
         super().__init__(model, batch_tokens)
         self.config = sentence_transformers.embedding_config(model.files)
         if sentence_transformers.MODULES not in model.files:
-            logger.info("The model has no sentence-transformers files, so pooling is the mean.")
+            logger.warning("The model has no sentence-transformers files, so pooling is the mean.")
 
     def __call__(self, texts: str | Iterable[str], **options: Any) -> np.ndarray:
         """A float32 array [texts, width], or [width] for one string. See `stream` for options."""
         if isinstance(texts, str):
             return self([texts], **options)[0]
-        row = np.dtype((np.float32, (self.width(options.get("truncate_dim")),)))
-        return np.fromiter(self.stream(texts, **options), row)
+        vectors = self.stream(texts, **options)
+        if (first := next(vectors, None)) is None:
+            return np.zeros((0, self.width(options.get("truncate_dim"))), np.float32)
+        return np.fromiter(itertools.chain([first], vectors), (first.dtype, first.shape))
 
     def width(self, truncate_dim: int | None = None) -> int:
         """The length of a vector."""

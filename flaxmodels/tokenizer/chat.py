@@ -17,7 +17,7 @@ from flaxmodels.configs.errors import UserError
 def render(template: str, **variables: Any) -> str:
     try:
         return _compile(template).render(**variables)
-    except (jinja2.TemplateError, TypeError, OverflowError) as error:
+    except Exception as error:  # A template can raise whatever its expressions do.
         raise UserError(f"The chat template failed: {error}") from error
 
 

@@ -168,7 +168,9 @@ def test_an_earlier_save_is_replaced_only_on_request_and_only_whole(model, saved
         other.save(saved, overwrite=True)
     assert contents(saved.parent) == before
 
+    saved.chmod(0o700)
     other.save(saved, format="orbax", overwrite=True)
+    assert saved.stat().st_mode & 0o777 == 0o700
     assert_same_params(fm.load(saved), other)
     assert os.listdir(saved.parent) == ["saved"]  # noqa: PTH208
     assert not (saved / "model.safetensors").exists()

@@ -68,6 +68,12 @@ def test_a_mesh_shards_the_weights_and_changes_nothing(model, tmp_path, format):
     assert_same_params(fm.load(tmp_path / "gathered"), model)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.1), ("float16", 0.01)])
+def test_half_precision_runs(model, tmp_path, dtype, tolerance):
+    model.save(tmp_path)
+    assert_close(fm.load(tmp_path, dtype=dtype)(IDS).logits, model(IDS).logits, tolerance)
+
+
 def test_loaded_weights_can_be_donated(model, tmp_path):
     model.save(tmp_path)
     loaded = fm.load(tmp_path)

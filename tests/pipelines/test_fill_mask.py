@@ -66,10 +66,10 @@ def test_all_devices_share_the_work(folder):
 
 
 def test_an_endless_stream_comes_out_in_order():
-    fill = fm.pipeline("fill-mask", tiny_loaded(num_hidden_layers=1), batch_tokens=32)
+    fill = fm.pipeline("fill-mask", tiny_loaded(num_hidden_layers=1), batch_tokens=32, targets=".")
     words = ("a" * (1 + n % 19) + "b" * (n % 7) for n in itertools.count())
     words, expected = itertools.tee(words)
-    results = fill.stream((f"{word} [MASK]" for word in words), targets=".")
+    results = fill.stream(f"{word} [MASK]" for word in words)
     for (guess,), word in itertools.islice(zip(results, expected, strict=True), 600):
         assert guess["sequence"] == f"{word}."
 
