@@ -207,6 +207,8 @@ def _run_model(run: epath.Path) -> tuple[epath.Path, epath.Path]:
     if (export / CONFIG).exists():
         return export, export / ORBAX_PARAMS
     names = [path.name for path in checkpoints.iterdir()] if checkpoints.exists() else []
+    if in_bucket(run):  # On disk, a step gets its name when it is whole; here, this file.
+        names = [name for name in names if (checkpoints / name / "commit_success.txt").exists()]
     step = max(filter(str.isdecimal, names), key=int, default=None)
     if step is None:
         raise UserError(f"The run in {run} has neither an export nor a checkpoint yet.")

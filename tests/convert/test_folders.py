@@ -6,6 +6,7 @@ import shutil
 
 import orbax.checkpoint as ocp
 import pytest
+from etils import epath
 from etils.epath import backend
 from fsspec.implementations.memory import MemoryFileSystem
 
@@ -104,6 +105,16 @@ def test_buckets(model, bucket, format):
         other.save("gs://bucket/model")
     other.save("gs://bucket/model", overwrite=True)
     assert_same_params(fm.load("gs://bucket/model"), other)
+
+
+def test_a_step_that_is_still_being_uploaded_is_passed_over(model, bucket):
+    run = epath.Path("gs://bucket/run")
+    model.save(run / "model")
+    model.save(run / "checkpoints/1", format="orbax")
+    tiny_loaded(seed=1).save(run / "checkpoints/2", format="orbax")
+    (run / "run.json").write_text('{"version": 1}')
+    (run / "checkpoints/1/commit_success.txt").write_text("done")
+    assert_same_params(fm.load(run), model)
 
 
 def test_an_interrupted_upload_does_not_load_and_is_finished_by_the_next(
