@@ -8,6 +8,8 @@ from flax import struct
 Window = tuple[int | None, int | None]
 
 PADDING = 0
+# Beyond every position and segment id, with room in int32 to add a window.
+FAR = 2**30
 
 # The name under which back ends offer their output and log-sum-exp to a remat policy.
 RESIDUALS = "attention_residuals"
@@ -67,6 +69,15 @@ def visible(queries: Tokens, keys: Tokens, window: Window) -> jax.Array:
 def pad_to_multiple(x: jax.Array, multiple: int) -> jax.Array:
     """Lengthens [batch, time, ...] with zeros, which as segment ids mean padding."""
     return jnp.pad(x, [(0, 0), (0, -x.shape[1] % multiple), *[(0, 0)] * (x.ndim - 2)])
+
+
+def extremes(values: jax.Array, segment_ids: jax.Array, run: int) -> tuple[jax.Array, jax.Array]:
+    """The least and greatest value among the real tokens of each run, as [batch, runs]."""
+    values, segment_ids = (
+        pad_to_multiple(x, run).reshape(len(x), -1, run) for x in (values, segment_ids)
+    )
+    real = segment_ids != PADDING
+    return values.min(2, where=real, initial=FAR), values.max(2, where=real, initial=-FAR)
 
 
 def unmatched_padding(segment_ids: jax.Array) -> jax.Array:

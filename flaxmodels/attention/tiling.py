@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from flaxmodels.attention.spec import PADDING, Spec, Tokens, pad_to_multiple
+from flaxmodels.attention.spec import FAR, Spec, Tokens, extremes
 from flaxmodels.hardware import target_device
 
 # About how many scores one device forms at a time.
@@ -15,7 +15,6 @@ _CPU_SCORES, _ACCELERATOR_SCORES = 2**21, 2**25
 _NARROW_BAND = 1024
 # What segments and positions let a tile see is worked out for runs of this many keys.
 _GRAIN = 64
-_FAR = 2**30
 
 
 class Tiling(NamedTuple):
@@ -79,15 +78,15 @@ def key_ranges(
     left, right = spec.window
 
     def overlap(of_queries: jax.Array, of_keys: jax.Array, left: int, right: int) -> jax.Array:
-        query_low, query_high = _extremes(of_queries, own_ids, tiling.queries)
-        key_low, key_high = _extremes(of_keys, key_ids, _GRAIN)
+        query_low, query_high = extremes(of_queries, own_ids, tiling.queries)
+        key_low, key_high = extremes(of_keys, key_ids, _GRAIN)
         return (key_high[:, None] >= query_low[..., None] - left) & (
             key_low[:, None] <= query_high[..., None] + right
         )
 
     seen = overlap(own_ids, key_ids, 0, 0)
     if spec.has_positions:
-        reach = (_FAR // 2 if limit is None else limit for limit in spec.window)
+        reach = (FAR // 2 if limit is None else limit for limit in spec.window)
         seen &= overlap(own_positions, key_positions, *reach)
     seen = seen.reshape(batch // tiling.rows, tiling.rows, *seen.shape[1:]).any(axis=1)
     runs = jnp.arange(seen.shape[2]) * _GRAIN
@@ -100,15 +99,6 @@ def key_ranges(
     if right is not None and not spec.has_positions:
         stop = jnp.minimum(stop, first_query + tiling.queries + right)
     return start, stop
-
-
-def _extremes(values: jax.Array, segment_ids: jax.Array, run: int) -> tuple[jax.Array, jax.Array]:
-    """The least and greatest value among the real tokens of each run, as [batch, runs]."""
-    values, segment_ids = (
-        pad_to_multiple(x, run).reshape(len(x), -1, run) for x in (values, segment_ids)
-    )
-    real = segment_ids != PADDING
-    return values.min(2, where=real, initial=_FAR), values.max(2, where=real, initial=-_FAR)
 
 
 def _even_block(length: int, largest: int) -> int:

@@ -40,7 +40,10 @@ class Scoring:
     def capped(self, products: jax.Array) -> jax.Array:
         if self.soft_cap is None:
             return products
-        return jnp.tanh(products * (self.scale / self.soft_cap))
+        # The hardware's tanh has 11 bits, which under a cap of 50 would put weights off by 2%.
+        rate = 2 * math.log2(math.e) * self.scale / self.soft_cap
+        root = lax.rsqrt(1 + jnp.exp2(products * rate))  # Cheaper than a division.
+        return 1 - 2 * root * root
 
     def masked(self, scores: jax.Array, step: Step, columns: dict[str, Ref]) -> jax.Array:
         """Hides what the rows may not see. Most blocks hide nothing, and skip the work."""

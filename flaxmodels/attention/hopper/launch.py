@@ -11,7 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from flaxmodels.attention.hopper import kernels, schedule
 from flaxmodels.attention.hopper.kernels import Scoring
 from flaxmodels.attention.hopper.sweep import Operands, Tiling, sweep
-from flaxmodels.attention.spec import RESIDUALS, Spec, Window, pad_to_multiple, unmatched_padding
+from flaxmodels.attention.spec import RESIDUALS, Spec, pad_to_multiple, unmatched_padding
 from flaxmodels.hopper.pipeline import STRIP
 
 TILE = 128  # Lengths are padded to this, the widest block.
@@ -29,7 +29,7 @@ def attend(query: jax.Array, key: jax.Array, value: jax.Array, spec: Spec) -> ja
     return output[:, : query.shape[1]]
 
 
-def tiling_for(kernel: str, rows: Operands, columns: Operands, window: Window) -> Tiling:
+def tiling_for(kernel: str, rows: Operands, columns: Operands, scoring: Scoring) -> Tiling:
     """The fastest tiling found on an H100 for heads of 128, or one that fits for heads of 256."""
     _, length, _, head_dim = rows["factor"].shape
     if head_dim == 256:
@@ -39,9 +39,13 @@ def tiling_for(kernel: str, rows: Operands, columns: Operands, window: Window) -
     if kernel == "d_key_value":
         return Tiling(64, stages=2 if "ids" in columns else 3, row_stages=2)
     # A third strip gains about 6%, unless the row's last tile is left to redo more than that.
-    strips = 3 if length >= 3 * STRIP and -length % (3 * STRIP) <= length / 16 else 2
-    is_narrow = None not in window and sum(window) <= 512  # type: ignore[arg-type]
-    return Tiling(64, 4, 2, strips) if is_narrow and strips == 3 else Tiling(128, 2, 2, strips)
+    # It leaves no registers for a cap.
+    if length < 3 * STRIP or -length % (3 * STRIP) > length / 16 or scoring.soft_cap:
+        return Tiling(128, stages=2, row_stages=2)
+    left, right = scoring.window
+    if left is not None and right is not None and left + right <= 512:
+        return Tiling(64, stages=4, row_stages=2, strips=3)
+    return Tiling(128, stages=2, row_stages=2, strips=3)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
@@ -128,7 +132,7 @@ def _launch(
     if ids is not None:
         rows = rows | {"ids": unmatched_padding(row_ids)[:, None]}
         columns = [columns[0] | {"ids": column_ids[:, None]}, *columns[1:]]
-    tiling = tiling_for(kernel, rows, columns[0], scoring.window)
+    tiling = tiling_for(kernel, rows, columns[0], scoring)
     spans = schedule.spans(row_ids, column_ids, scoring.window, tiling.block)
     return sweep(
         compute,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from flaxmodels.attention.spec import PADDING, Window
+from flaxmodels.attention.spec import Window, extremes
 from flaxmodels.hopper.pipeline import STRIP
 
 
@@ -46,8 +46,5 @@ def spans(row_ids: jax.Array, column_ids: jax.Array, window: Window, block: int)
 
 def _id_ranges(ids: jax.Array, size: int) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The lowest and highest real id in each run of `size` tokens, and whether all are equal."""
-    ids = ids.reshape(len(ids), -1, size)
-    real, limits = ids != PADDING, jnp.iinfo(ids.dtype)
-    low = jnp.where(real, ids, limits.max).min(-1)
-    high = jnp.where(real, ids, limits.min).max(-1)
-    return low, high, real.all(-1) & (low == high)
+    low, high = extremes(ids, ids, size)
+    return low, high, (ids.reshape(len(ids), -1, size) == low[..., None]).all(-1)
