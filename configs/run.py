@@ -199,6 +199,9 @@ class RunConfig:
         if self.cluster != ClusterConfig() and not self.distributed:
             raise UserError("The cluster keys need distributed=true.")
 
+    def total_steps(self, rows_per_epoch: int) -> int:
+        return self.steps or math.ceil((self.epochs or 0) * rows_per_epoch / self.batch_size)
+
     def last_step(self, steps: int) -> int:
         """Where a run ends whose schedule has `steps`."""
         return min(steps, self.stop_at or steps)
@@ -210,7 +213,7 @@ class RunConfig:
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings by dotted key. A mixture's keys are paths, so it stays one value."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in settings.items():
         key = f"{prefix}{name}"
         if isinstance(value, Mapping) and key != "data.train":

@@ -105,6 +105,8 @@ def _validated(flat: dict[str, Any]) -> RunConfig:
     for key, value in flat.items():
         if key not in _KEYS and not key.startswith("model."):
             inner = [known for known in _KEYS if known.startswith(f"{key}.")]
+            if value is None and (inner or key == "model"):
+                continue  # A section whose lines are all commented out.
             near = inner or [known for known in _KEYS if known.endswith(f".{key}")]
             near = near or difflib.get_close_matches(key, _KEYS)
             hint = f"Did you mean {' or '.join(near)}?" if near else "See docs/training.md."

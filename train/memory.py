@@ -10,50 +10,63 @@ from flaxmodels.models import Model, param_shapes
 from flaxmodels.train.objectives.vocabulary_loss import chunking
 from flaxmodels.train.step import TrainStep
 
+_SPLIT_BY_TENSOR = {"intermediate_size", "num_attention_heads", "num_key_value_heads"}
+
 
 def memory_per_device(step: TrainStep) -> dict[str, int]:
     """Bytes by what they hold. Only the state's are exact."""
-    state, model = step.abstract_state, step.objective.model
-    config, tensor = model.config, step.mesh.shape["tensor"]
-    width = jnp.dtype(model.dtype).itemsize
-    weights = _shard_bytes(state.params)
-    table = config.vocab_size * config.hidden_size // tensor
-    labels = [x for name, x in step.abstract_batch.items() if name.startswith("labels")]
-    chunk = max(chunking(x.shape[-1], config.vocab_size)[1] for x in labels)
+    state = step.abstract_state
     return {
         "state": _shard_bytes(state),
-        "gradients": weights * (1 + (step.config.accumulation > 1)),
+        "gradients": _shard_bytes(state.params) * (1 + (step.config.accumulation > 1)),
         "activations": _activation_bytes(step),
-        "vocabulary": table * (width + 4 * len(labels))
-        + chunk * config.vocab_size // tensor * (4 + width),
+        "vocabulary": _vocabulary_bytes(step),
     }
 
 
+def _vocabulary_bytes(step: TrainStep) -> int:
+    """A gathered table, each head's gradient for it, and a chunk of logits with its gradient."""
+    model = step.objective.model
+    config, width = model.config, jnp.dtype(model.dtype).itemsize
+    targets = [x.shape[-1] for name, x in step.abstract_batch.items() if name.startswith("labels")]
+    chunk = max(chunking(count, config.vocab_size)[1] for count in targets)
+    per_entry = config.hidden_size * (width + 4 * len(targets)) + chunk * (4 + width)
+    return per_entry * config.vocab_size // step.mesh.shape["tensor"]
+
+
 def _activation_bytes(step: TrainStep) -> int:
-    """What the layers keep for the backward pass, found by tracing one device's share of them."""
+    """What the layers keep for the backward pass, and what one layer needs during it."""
     model, tensor = step.objective.model, step.mesh.shape["tensor"]
-    split = {"intermediate_size", "num_attention_heads", "num_key_value_heads"}
-    sizes = {name: getattr(model.config, name) for name in split & set(model.config.to_dict())}
-    shares = {name: size // tensor for name, size in sizes.items() if size % tensor == 0}
-    model, length = model.clone(config=model.config.replace(**shares)), step.config.data.length
-    shards = step.layout.shards
-    with jax.sharding.use_abstract_mesh(step.mesh.abstract_mesh):
-        # The difference leaves out the weights that are kept.
-        kept = _kept_bytes(model, 2 * shards, length) - _kept_bytes(model, shards, length)
-    return step.layout.rows * kept // shards
+    sizes = model.config.to_dict()
+    shares = {
+        name: size // tensor
+        for name, size in sizes.items()
+        if name in _SPLIT_BY_TENSOR and size % tensor == 0
+    }
+    model = model.clone(config=model.config.replace(**shares))
+    kept = _kept_bytes(step, model)
+    whole = _kept_bytes(step, model.clone(remat=None)) if model.remat else kept
+    # A layer's gradients are as large as its activations, which remat also has to make again.
+    return kept + (2 if model.remat else 1) * whole // model.config.num_hidden_layers
 
 
-def _kept_bytes(model: Model, rows: int, length: int) -> int:
+def _kept_bytes(step: TrainStep, model: Model) -> int:
+    """Found by tracing. The difference between two batch sizes leaves the weights out."""
+
     def residuals(params: Any, ids: jax.Array) -> Any:
         def encode(params: Any) -> Any:
             return model.apply({"params": params}, ids, segment_ids=ids, method="encode")
 
         return jax.vjp(encode, params)[1]
 
-    kept = jax.eval_shape(
-        residuals, param_shapes(model), jax.ShapeDtypeStruct((rows, length), jnp.int32)
-    )
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(kept))
+    def total(rows: int) -> int:
+        ids = jax.ShapeDtypeStruct((rows, step.config.data.length), jnp.int32)
+        with jax.sharding.use_abstract_mesh(step.mesh.abstract_mesh):
+            kept = jax.eval_shape(residuals, shapes, ids)
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(kept))
+
+    shapes, shards = param_shapes(model), step.layout.shards
+    return step.layout.rows * (total(2 * shards) - total(shards)) // shards
 
 
 def _shard_bytes(tree: Any) -> int:

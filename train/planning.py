@@ -45,6 +45,7 @@ class Plan:
     memory_bytes: int
     usable_bytes: int
     fits: bool
+    from_step: int
     steps: int
     tokens: int
     flops: float
@@ -92,7 +93,8 @@ def plan(
 
     memory = memory_per_device(step)
     usable = int(chip.memory_bytes * _USABLE_SHARE[chip.platform])
-    steps = config.last_step(step.steps) - (branch.record.step if branch else 0)
+    from_step = branch.record.step if branch else 0
+    steps = max(config.last_step(step.steps) - from_step, 0)
     tokens = steps * config.batch_size * config.data.length
     token_flops = step.objective.flops_per_token(config.data.length)
     speed = mfu * chip.flops * devices / token_flops
@@ -106,6 +108,7 @@ def plan(
         memory_bytes=sum(memory.values()),
         usable_bytes=usable,
         fits=sum(memory.values()) <= usable,
+        from_step=from_step,
         steps=steps,
         tokens=tokens,
         flops=tokens * token_flops,

@@ -67,8 +67,8 @@ def prepare(config: RunConfig, run: RunFolder, branch: Start | None) -> None:
     for name, source in sources.items():
         stores[name] = [os.fspath(path) for path in source.stores]
         if source.documents:
-            options = {"text_field": config.data.text_field}
-            made = tokenize(source.documents, run.tokenized / name, tokenizer, **options)
+            folder, field = run.tokenized / name, config.data.text_field
+            made = tokenize(source.documents, folder, tokenizer, text_field=field)
             stores[name].append(f"{name}/{epath.Path(made.store).name}.bin")
     write_file(run.sources, json_bytes(stores))
     with staged_folder(run.model, {**tokenizer.files(), CONFIG: json_bytes(model.to_dict())}):

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import math
 import os
 import signal
 from collections.abc import Iterable, Iterator, Mapping
@@ -88,7 +87,7 @@ def _opened(config: RunConfig, run: RunFolder) -> Iterator[None]:
 def _train(config: RunConfig, run: RunFolder, stack: contextlib.ExitStack) -> TrainResult:
     model, tokenizer = prepare.read_model(run)
     special, corpus = prepare.special_tokens(tokenizer), prepare.open_corpus(config, run, tokenizer)
-    steps = config.steps or math.ceil(config.epochs * corpus.rows_per_epoch / config.batch_size)  # type: ignore[operator]
+    steps = config.total_steps(corpus.rows_per_epoch)
     end = config.last_step(steps)
     mesh = cluster.run_mesh(config, model)
     scheduled = dataclasses.replace(config, steps=steps, epochs=None)

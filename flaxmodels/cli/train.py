@@ -107,7 +107,8 @@ def plan(
         "Memory (estimate)": f"{made.memory_bytes / 2**30:.1f} GiB a device: {parts}",
         "Fits (estimate)": f"{'yes' if made.fits else 'no'}, {made.usable_bytes / 2**30:.1f} GiB "
         + ("are usable" if made.fits else "are usable: raise accumulation, or set remat"),
-        "Work": f"{made.steps:,} steps, {made.tokens:,} tokens, {made.flops:.3g} FLOPs",
+        "Work": f"{made.steps:,} steps from step {made.from_step:,}, {made.tokens:,} tokens, "
+        f"{made.flops:.3g} FLOPs",
         "Time (estimate)": f"{made.days:.3g} days at {made.mfu:.0%} MFU, "
         f"{made.tokens_per_second:,.0f} tokens/s",
         "Step": "lowers for this hardware; it was neither compiled nor run",

@@ -16,7 +16,7 @@ def test_a_resolved_config_reads_back_the_same(tmp_path, name):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_lies_over_its_base(tmp_path, encoding):
-    (tmp_path / "first.yaml").write_text("base: tiny-mlm\ndata: {train: {a: 1, b: 2}}")
+    (tmp_path / "first.yaml").write_text("base: tiny-mlm\nmesh:\ndata: {train: {a: 1, b: 2}}")
     text = (
         "base: first.yaml\r\nepochs: 2\r\nmodel:\r\n  rms_norm_eps: 1e-5\r\ndata.train: {c: 1}\r\n"
     )

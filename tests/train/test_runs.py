@@ -1,5 +1,7 @@
 """Whole runs in this process: exports, resuming, branching, failures, logs and buckets."""
 
+import contextlib
+import dataclasses
 import errno
 import json
 import os
@@ -20,8 +22,7 @@ from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run_files import to_yaml
 from flaxmodels.sharding import make_mesh
 from flaxmodels.train import TrainStep, checkpoints, tokenize, train
-from flaxmodels.train.data.rows import Rows
-from flaxmodels.train.data.stream import training_batches
+from flaxmodels.train.data.stream import Corpus, training_batches
 from flaxmodels.train.loop import Loop
 from flaxmodels.train.monitor import Monitor
 from flaxmodels.train.objectives import make_objective
@@ -142,14 +143,22 @@ def restored(config, out, mesh):
     return step, state, open_corpus(config, run, tokenizer)
 
 
-def test_d2_resuming_at_step_a_million_reads_no_earlier_row(config, unbroken):
-    step, _, corpus = restored(config(unbroken), unbroken, make_mesh())
+@pytest.mark.parametrize("at", [pytest.param(10, marks=pytest.mark.slow), 1_000_000])
+def test_d2_resuming_late_reads_no_earlier_row(config, halfway, at):
+    run, settings = RunFolder(halfway), config(halfway, {"steps": at + 2})
+    _, state, _ = restored(settings, halfway, make_mesh())
+    record = checkpoints.read_record(run.checkpoints / "5")
+    with contextlib.closing(checkpoints.Saver(run.checkpoints, settings.checkpoint)) as saver:
+        later = dataclasses.replace(record, step=at, rows=16 * at)
+        saver.save(state.replace(step=state.step + at - 5), later)
     with (
-        mock.patch.object(Rows, "__getitem__", autospec=True, side_effect=Rows.__getitem__) as read,
-        training_batches(corpus, step.objective, step.layout, 16 * 10**6, 2) as batches,
+        mock.patch.object(
+            Corpus, "__getitem__", autospec=True, side_effect=Corpus.__getitem__
+        ) as read,
+        mock.patch.object(Corpus, "unigram_loss", return_value=1),
     ):
-        assert len(list(batches)) == 2
-    assert read.call_count == 2 * 16
+        assert train(settings).metrics["step"] == at + 2
+    assert [call.args[1] for call in read.call_args_list] == list(range(16 * at, 16 * (at + 2)))
 
 
 def test_d3_a_checkpoint_of_eight_devices_restores_on_fewer(config, unbroken):

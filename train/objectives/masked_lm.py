@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -118,9 +118,9 @@ class MaskedLM(Objective):
         groups = hidden.reshape(len(positions), -1, hidden.shape[-1])
         picked = jax.vmap(lambda x, at: x.at[at].get(mode="promise_in_bounds"))(groups, positions)
         picked = constrain(picked, "batch", None, None)
-        picked = self.model.apply({"params": params}, picked, method=lambda m, x: m.head(x))
+        states: Any = self.model.apply({"params": params}, picked, method=lambda m, x: m.head(x))
         decoder = {**params["model"]["embed_tokens"], **params.get("decoder", {})}
-        return summed_cross_entropy(picked, decoder, batch[f"labels/{term}"], self.model.dtype)
+        return summed_cross_entropy(states, decoder, batch[f"labels/{term}"], self.model.dtype)
 
     def flops_per_token(self, length: int) -> float:
         config, shapes = self.model.config, param_shapes(self.model)
