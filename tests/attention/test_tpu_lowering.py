@@ -7,7 +7,7 @@ import collections
 import re
 
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from flaxmodels.configs.run_files import load_run_config
 from flaxmodels.sharding import MESH_AXES
@@ -21,7 +21,8 @@ from flaxmodels.train.step import TrainStep
 def test_the_step_calls_splash_forward_and_backward(preset, length, mesh_shape):
     config = load_run_config(preset, ["remat=save_attention"])
     assert config.data.length == length
-    mesh = AbstractMesh(mesh_shape, MESH_AXES, abstract_device=AbstractDevice("TPU v5", 2, "tpu"))
+    chip = AbstractDevice("TPU v5", 2, "tpu")
+    mesh = AbstractMesh(mesh_shape, MESH_AXES, (AxisType.Auto,) * 3, abstract_device=chip)
     program = TrainStep(config, mesh).lower("tpu").as_text()
 
     assert "mhlo.num_partitions = 256" in program

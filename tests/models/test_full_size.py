@@ -34,6 +34,7 @@ def test_32768_tokens_need_under_3_gb_of_arrays(settings):
 def test_the_published_150m_shape(head, settings):
     torch = pytest.importorskip("torch")
     theirs = torch_model(settings, head, gain=0.55)
+    settings["architectures"] = theirs.config.architectures
     names = {"head.decoder.weight": "cls.weight"}
     tensors = {
         names.get(name, name.replace("model.", "ultrabert.")): tensor
