@@ -8,11 +8,11 @@ import numpy as np
 
 from flaxmodels.buckets import bucket_length, power_of_two
 
-# Rows are as short as the texts allow, since global attention costs a row's length per token.
-_SHORTEST_ROW = 512
+# Shorter rows pack passages badly, and longer ones cost where attention cannot skip other texts.
+_SHORTEST_ROW = 2048
 # Bounds on the texts in a row, and so on the outputs that there are for each.
 _TOKENS_PER_SLOT = 4
-_MOST_SLOTS = 256
+_MOST_SLOTS = 512
 # A job of so few batches ends in a smaller shape; a longer one spares that compilation.
 _SMALL_JOB_BATCHES = 4
 

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -26,8 +27,10 @@ def test_every_text_is_packed_once_and_whole(lengths, batch_tokens, row_multiple
     assert sorted(seen) == list(range(len(texts)))
 
 
-def test_mixed_lengths_need_few_shapes_and_little_padding():
-    lengths = np.random.default_rng(0).lognormal(4.5, 1, 1000).clip(3, 2000).astype(int)
+@pytest.mark.parametrize(("typical", "spread", "padding"), [(90, 1, 0.02), (280, 0.05, 0.1)])
+def test_one_shape_and_little_padding(typical, spread, padding):
+    factors = np.random.default_rng(0).lognormal(0, spread, 1000)
+    lengths = (typical * factors).clip(3, 2000).astype(int)
     batches = [batch.input_ids for batch in pack([[1] * n for n in lengths], 2048)]
-    assert len({batch.shape for batch in batches}) <= 3
-    assert sum(batch.size for batch in batches) < 1.02 * lengths.sum()
+    assert len({batch.shape for batch in batches}) == 1
+    assert sum(batch.size for batch in batches) < (1 + padding) * lengths.sum()
