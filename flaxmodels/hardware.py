@@ -8,10 +8,8 @@ def target_device() -> AbstractDevice:
     """The ambient mesh's device, which may be absent hardware, or else JAX's default device."""
     if (device := jax.sharding.get_abstract_mesh().abstract_device) is not None:
         return device
-    default = jax.config.jax_default_device
+    default = jax.default_device.value
     if default is None or isinstance(default, str):
         default = jax.local_devices(backend=default)[0]
     cores = getattr(default, "core_count", None)
     return AbstractDevice(default.device_kind, cores, default.platform)
-
-

@@ -1,10 +1,10 @@
 """The public attention functions: they check a call and hand it to a back end."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
 from flaxmodels.attention import backends, reference
@@ -90,7 +90,7 @@ def checked_spec(
 ) -> Spec:
     """`attention`'s options as the back ends take them."""
     _check_operands(query, key)
-    if window is not None and np.shape(window) != (2,):
+    if window is not None and not (isinstance(window, Sequence) and len(window) == 2):
         raise UserError(f"A window is a pair (left, right) or None, not {window!r}.")
     left, right = (None, None) if window is None else window
     if any(reach is not None and reach < 0 for reach in (left, right)):

@@ -77,13 +77,16 @@ def _shifted(query: jax.Array, key: jax.Array, value: jax.Array, spec: Spec) -> 
 
 def _with_dense_mask(query: jax.Array, key: jax.Array, value: jax.Array, spec: Spec) -> jax.Array:
     queries, keys = spec.queries.filled(*query.shape[:2]), spec.keys.filled(*key.shape[:2])
+    length = query.shape[1]
     # The backward kernel takes a bias at even lengths only.
-    padded = jax.tree.map(lambda x: pad_to_multiple(x, 8), (query, key, value, queries, keys))
-    mask = visible(*padded[3:], spec.window)
+    query, key, value, queries, keys = jax.tree.map(
+        lambda x: pad_to_multiple(x, 8), (query, key, value, queries, keys)
+    )
+    mask = visible(queries, keys, spec.window)
     sees_any = mask.any(-1, keepdims=True)
     # A query that sees nothing is shown everything, to stay finite, and is then zeroed.
-    output = _fused(*padded[:3], spec, mask=(mask | ~sees_any)[:, None])
-    return jnp.where(sees_any[..., None], output, 0)[:, : query.shape[1]]
+    output = _fused(query, key, value, spec, mask=(mask | ~sees_any)[:, None])
+    return jnp.where(sees_any[..., None], output, 0)[:, :length]
 
 
 def _fused(

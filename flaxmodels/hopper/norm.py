@@ -112,7 +112,7 @@ def _for_each_warp(scale: jax.Array) -> jax.Array:
 
 
 def _load(ref: Ref) -> jax.Array:
-    return plgpu.load(ref, layout=_row_for_each_warp(), optimized=False).astype(jnp.float32)
+    return pipeline.read(ref, _row_for_each_warp()).astype(jnp.float32)
 
 
 def _launch(kernel: Callable[..., None], inputs: Any, outputs: Any, blocks: int, name: str) -> Any:

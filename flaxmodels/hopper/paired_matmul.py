@@ -41,7 +41,7 @@ def paired_matmul(
     steps = width // DEPTH
     edges = np.cumsum([0, *(table.shape[1] for table in tables)])
 
-    def finish_block(products: Sequence[jax.Array], table: jax.Array | None) -> Sequence[jax.Array]:
+    def finish_block(products: Sequence[jax.Array], table: Any) -> Sequence[jax.Array]:
         spans = itertools.pairwise(edges)
         return finish(*products, *(table[:, a:b].astype(jnp.float32) for a, b in spans))
 
@@ -54,7 +54,7 @@ def paired_matmul(
         strip, columns = place(tile)
 
         @pl.loop(0, steps)
-        def _(step: jax.Array) -> None:
+        def load_step(step: jax.Array) -> None:
             count, depth = tile.steps_before + step, pl.ds(step * DEPTH, DEPTH)
             x_ring.fill(count, lambda _, i: x.at[_rows(x, strip + i), depth])
             weight_ring.fill(count, lambda name, _: weights[name].at[depth, columns])

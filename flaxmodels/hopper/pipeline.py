@@ -165,6 +165,12 @@ def own_strip() -> jax.Array:
     return lax.axis_index("warpgroup")
 
 
+def read(ref: Ref, layout: Any, *, from_shared: bool = False) -> jax.Array:
+    """Brings global or shared memory to registers."""
+    # jax 0.10, which mypy sees and which cannot run the kernels, wants an index too.
+    return plgpu.load(ref, layout=layout, optimized=from_shared)  # type: ignore[call-arg]
+
+
 def store(result: jax.Array, buffer: Ref, target: Ref) -> None:
     """Starts writing a matrix to global memory through `buffer`."""
     buffer[...] = result.astype(target.dtype)

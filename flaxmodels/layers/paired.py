@@ -47,7 +47,7 @@ def project_pair(
     if not (may_fuse and can_fuse(pair[0], x) and _fits_kernel(x, *pair)):
         # Only the products are kept for the backward pass, not their float32 successors.
         return jax.checkpoint(finish, prevent_cse=False)([dense(x) for dense in pair], tables)
-    kernels = [dense.get_variable("params", "kernel").astype(dense.dtype) for dense in pair]
+    kernels: Arrays = [dense.get_variable("params", "kernel").astype(dense.dtype) for dense in pair]
     return _fused(finish, x.astype(kernels[0].dtype), kernels, list(tables))
 
 

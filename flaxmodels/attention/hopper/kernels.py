@@ -19,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from flaxmodels.attention.hopper.sweep import Fold, Operands, Step
 from flaxmodels.attention.spec import Window
-from flaxmodels.hopper.pipeline import STRIP, Ref
+from flaxmodels.hopper.pipeline import STRIP, Ref, read
 
 ROWS, COLUMNS = 0, 1
 
@@ -200,7 +200,7 @@ def _per_row(value: float) -> jax.Array:
 
 
 def _per_column(vector: Ref) -> jax.Array:
-    return plgpu.load(vector, layout=plgpu.Layout.WGMMA.reduce(ROWS))
+    return read(vector, plgpu.Layout.WGMMA.reduce(ROWS), from_shared=True)
 
 
 def _spread(vector: jax.Array, like: jax.Array, axis: int) -> jax.Array:

@@ -20,12 +20,14 @@ SegmentIds = tuple[jax.Array, jax.Array] | None  # The rows', then the columns'.
 
 
 def attend(query: jax.Array, key: jax.Array, value: jax.Array, spec: Spec) -> jax.Array:
+    pad = functools.partial(pad_to_multiple, multiple=TILE)
     ids = None
     if spec.keys.segment_ids is not None or key.shape[1] % TILE:
         sides = spec.queries.filled(*query.shape[:2]), spec.keys.filled(*key.shape[:2])
-        ids = tuple(pad_to_multiple(side.segment_ids, TILE) for side in sides)
-    operands = (pad_to_multiple(x, TILE) for x in (query, key, value))
-    output = _attend(*operands, ids, Scoring(spec.window, spec.scale, spec.soft_cap))
+        ids = tuple(jax.tree.map(pad, side).segment_ids for side in sides)
+    output = _attend(
+        pad(query), pad(key), pad(value), ids, Scoring(spec.window, spec.scale, spec.soft_cap)
+    )
     return output[:, : query.shape[1]]
 
 

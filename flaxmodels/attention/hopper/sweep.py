@@ -107,11 +107,11 @@ def sweep(
             ring.fill(tile.tiles_before, strip_of)
 
         @pl.loop(0, repeats)
-        def _(repeat: jax.Array) -> None:
+        def load_head(repeat: jax.Array) -> None:
             head = at.head * repeats + repeat
 
             @pl.loop(at.start, at.stop)
-            def _(block: jax.Array) -> None:
+            def load_block(block: jax.Array) -> None:
                 def block_of(name: str, _: int) -> Ref:
                     return _part(columns[name], at.row, head, heads * repeats, block, tiling.block)
 
@@ -209,7 +209,7 @@ class _Place(NamedTuple):
 
 
 def _fetch(vector: Ref) -> jax.Array:
-    return plgpu.load(vector, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
+    return pipeline.read(vector, plgpu.Layout.WGMMA.reduce(1))
 
 
 def _heads(operand: Any) -> int:
