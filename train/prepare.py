@@ -92,8 +92,9 @@ def open_corpus(config: RunConfig, run: RunFolder, tokenizer: Tokenizer) -> Corp
 
     def rows(name: str) -> Rows:
         # The run's own stores are listed by relative paths, so that its folder can move.
+        paths = map(epath.Path, stores[name])
         opened = open_stores(
-            [run.tokenized / epath.Path(path) for path in stores[name]], fingerprint
+            [path if path.is_absolute() else run.tokenized / path for path in paths], fingerprint
         )
         found = Rows(opened, config.data.length, bos_id, len(tokenizer))
         if not found:

@@ -10,7 +10,7 @@ model:
   sliding_window: 8
   initializer_range: 0.08
   tie_word_embeddings: true
-steps: 1500
+steps: 1400
 batch_size: 16
 dtype: float32
 objective:
@@ -18,5 +18,5 @@ objective:
 data: {train: python-docs, length: 128, holdout: 0.04}
 optimizer: {name: muon, learning_rate: 6e-3, warmup_steps: 30, decay_share: 0.4}
 checkpoint: {every: 500}
-eval: {every: 250}
+eval: {every: 200}
 log: {every: 25}
