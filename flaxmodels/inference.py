@@ -19,7 +19,7 @@ _CPU_OPTIONS = {
 
 
 def jit_inference(function: Callable[..., Any], **jit_options: Any) -> Callable[..., Any]:
-    """`jax.jit(function, **jit_options)`, but about twice as fast on a CPU for short inputs."""
+    """`jax.jit(function, **jit_options)`, but faster on a CPU, above all on short inputs."""
     plain = jax.jit(function, **jit_options)
     for_cpu = jax.jit(function, compiler_options=_CPU_OPTIONS, **jit_options)
 
