@@ -47,7 +47,7 @@ def decode_lines(stream: IO[Any], name: str) -> Iterator[str]:
         except UnicodeDecodeError as error:
             line = lines_read + error.object[: error.start].count(b"\n") + 1
             raise UserError(
-                f"{name}, line {line}: not {encoding} like the lines above. Save it as UTF-8."
+                f"{name}, line {line}: not {encoding} like the rest. Save it as UTF-8."
             ) from error
         *lines, rest = text.split("\n")
         if lines:
@@ -80,5 +80,12 @@ def _encoding(block: bytes, name: str) -> str:
         chaos.clear()
     for encoding, most in _MOST_CHAOS.items():
         if encoding in chaos and chaos[encoding] <= most:
-            return encoding
+            return "utf_8" if encoding == "cp1252" and _is_damaged_utf8(block) else encoding
     raise UserError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+
+
+def _is_damaged_utf8(block: bytes) -> bool:
+    """Whether too many characters are valid UTF-8 to be chance: a code page would garble them."""
+    text = block.decode("utf-8", "ignore")
+    valid, stray = len(text) - len(text.encode("ascii", "ignore")), len(block) - len(text.encode())
+    return 10 * valid > stray

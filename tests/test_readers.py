@@ -47,6 +47,12 @@ def test_a_late_byte_of_another_encoding_is_reported_with_its_line(monkeypatch):
         lines_of(b"a plain line\n" * 30 + "café\n".encode("latin-1"))
 
 
+@pytest.mark.parametrize("last_line", ["déjà".encode()[:-1], "naïve".encode("cp1252")])
+def test_cut_or_mixed_utf8_is_reported_and_not_garbled(last_line):
+    with pytest.raises(UserError, match=r"notes\.txt, line 22"):
+        lines_of(b"A plain line of words.\n" * 20 + "Un café à Paris\n".encode() + last_line)
+
+
 @pytest.mark.parametrize(
     "data",
     [
