@@ -16,6 +16,7 @@ CONFIG = "config.json"
 ORBAX_PARAMS = "params"
 RUN_FILE = "run.json"
 RUN_VERSION = 1
+HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only")
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _REQUIRED: Any = object()

@@ -94,6 +94,8 @@ def staged_folder(
         names = _files(epath.Path(staging))
         (staging / MANIFEST).write_bytes(json_bytes({"version": VERSION, "files": names}))
         check_destination(destination, overwrite)
+        if not in_bucket(target):
+            _flush(staging)
         if in_bucket(target) or pinned:
             _fill(target, staging, names)
         else:
@@ -112,13 +114,16 @@ def _is_pinned(folder: Path) -> bool:
     return folder.is_mount() or folder == Path.cwd() or not os.access(folder.parent, os.W_OK)
 
 
-def _swap(target: Path, staging: Path, aside: Path) -> None:
+def _flush(staging: Path) -> None:
     for path in staging.rglob("*"):
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)  # Or a power cut could leave the new name on empty files.
         finally:
             os.close(descriptor)
+
+
+def _swap(target: Path, staging: Path, aside: Path) -> None:
     if target.exists():
         shutil.copymode(target, staging)  # A private folder stays private.
         target.rename(aside)
@@ -131,11 +136,15 @@ def _swap(target: Path, staging: Path, aside: Path) -> None:
 
 
 def _fill(target: epath.Path, staging: Path, names: list[str]) -> None:
-    """Without a rename, the config goes first and comes last, so that nothing loads between."""
+    """File by file: the config goes first and comes last, so that nothing loads between."""
     for name in sorted(_files(target), key=lambda name: (name != CONFIG, name == MANIFEST)):
         (target / name).unlink()
     for name in [MANIFEST, *sorted(names, key=lambda name: name == CONFIG)]:
-        copy_file(epath.Path(staging / name), target / name)
+        if in_bucket(target):
+            copy_file(epath.Path(staging / name), target / name)
+        else:  # The earlier save is gone by now, so this must not need room on the disk.
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            (staging / name).rename(Path(target / name))
 
 
 def _files(root: epath.Path) -> list[str]:

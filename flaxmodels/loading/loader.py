@@ -16,7 +16,7 @@ from flaxmodels.attention import backends
 from flaxmodels.configs import ModelConfig, config_from_dict
 from flaxmodels.configs.errors import UserError, check_choice
 from flaxmodels.convert import sentence_transformers, staging, tensors
-from flaxmodels.convert.folders import CONFIG, Folder, open_folder
+from flaxmodels.convert.folders import CONFIG, HUB_OPTIONS, Folder, open_folder
 from flaxmodels.convert.names import TABLES
 from flaxmodels.convert.pytorch import PyTorchWeights
 from flaxmodels.convert.stored import DTYPES, EMBEDDING, StoredWeights, unflatten
@@ -28,7 +28,16 @@ logger = logging.getLogger(__name__)
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
-HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only")
+# Keywords of transformers' `from_pretrained` that ported scripts bring along, and what to do.
+_PORTED = {
+    "attn_implementation": "Leave it out: `attention` picks the fastest back end by default.",
+    "device": "Leave it out: the model goes to JAX's default device, or to `mesh`.",
+    "device_map": "Leave it out: the model goes to JAX's default device, or to `mesh`.",
+    "ignore_mismatched_sizes": "Leave it out: another `num_labels` draws a new classifier.",
+    "output_attentions": "Pass it when you call the model.",
+    "output_hidden_states": "Pass it when you call the model.",
+    "trust_remote_code": "Leave it out: a checkpoint's code is neither needed nor run.",
+}
 
 
 def load(
@@ -59,6 +68,8 @@ def load(
     """
     check_choice("head", head, (None, *models.HEADS))
     check_choice("attention", attention, backends.NAMES)
+    for name in sorted(options.keys() & _PORTED.keys()):
+        raise UserError(f"{name} is no option of load. {_PORTED[name]}")
     dtype, mesh = _dtype_name(dtype), _full_mesh(mesh)
     hub_options = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
     if isinstance(source, Mapping):

@@ -2,18 +2,27 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import tokenizers
 
 from flaxmodels.configs.errors import UserError, check_choice
-from flaxmodels.convert.folders import Folder, json_bytes, open_folder
+from flaxmodels.configs.fields import Size, checked
+from flaxmodels.convert.folders import CONFIG, HUB_OPTIONS, Folder, as_path, json_bytes, open_folder
 from flaxmodels.convert.staging import staged_folder
 from flaxmodels.tokenizer.backend import Backend, TextOrPair, Truncation
 from flaxmodels.tokenizer.portable import portable
 
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+_SETTINGS = (
+    "padding_side",
+    "truncation_side",
+    "model_max_length",
+    "split_special_tokens",
+    "chat_template",
+    *(f"{role}_token" for role in _ROLES),
+)
 _STRATEGIES = ("longest_first", "only_first", "only_second")
 # transformers writes 1e30 for a tokenizer without a limit.
 _NO_LIMIT = 10**18
@@ -39,6 +48,8 @@ class _SpecialToken:
         return token.get("content") if isinstance(token, dict) else token
 
     def __set__(self, tokenizer: "Tokenizer", token: str | None) -> None:
+        if token is not None:
+            tokenizer._check_known(self._name, token)
         tokenizer.config[self._name] = token
 
 
@@ -51,6 +62,29 @@ class _SpecialTokenId:
     def __get__(self, tokenizer: "Tokenizer", owner: type) -> int | None:
         token = getattr(tokenizer, self._token_name)
         return None if token is None else tokenizer.convert_tokens_to_ids(token)
+
+    def __set__(self, tokenizer: "Tokenizer", token_id: int | None) -> None:
+        if token_id is not None and not 0 <= token_id < len(tokenizer):
+            raise UserError(f"{self._token_name}_id {token_id} is outside the vocabulary.")
+        token = None if token_id is None else tokenizer.convert_ids_to_tokens(token_id)
+        setattr(tokenizer, self._token_name, token)
+
+
+class _Setting:
+    """The key of tokenizer_config.json that the attribute is named for, held to a type."""
+
+    def __init__(self, annotation: Any, default: Any) -> None:
+        self._annotation, self._default = annotation, default
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, tokenizer: "Tokenizer", owner: type) -> Any:
+        value = tokenizer.config.get(self._name)
+        return self._default if value is None else checked(self._name, value, self._annotation)
+
+    def __set__(self, tokenizer: "Tokenizer", value: Any) -> None:
+        tokenizer.config[self._name] = checked(self._name, value, self._annotation | None)
 
 
 class Tokenizer:
@@ -69,6 +103,10 @@ class Tokenizer:
     pad_token, pad_token_id = _SpecialToken(), _SpecialTokenId()
     cls_token, cls_token_id = _SpecialToken(), _SpecialTokenId()
     mask_token, mask_token_id = _SpecialToken(), _SpecialTokenId()
+    padding_side = _Setting(Literal["right", "left"], "right")
+    truncation_side = _Setting(Literal["right", "left"], "right")
+    split_special_tokens = _Setting(bool, False)
+    chat_template = _Setting(str | list[dict[str, str]], None)
 
     def __init__(self, definition: str | tokenizers.Tokenizer, /, **config: Any) -> None:
         if not isinstance(definition, str):
@@ -78,13 +116,22 @@ class Tokenizer:
         self.config = {"tokenizer_class": "PreTrainedTokenizerFast", **config}
         self._backend = Backend(definition)
         for name, token in self.special_tokens_map.items():
-            if not isinstance(token, str) or self.convert_tokens_to_ids(token) is None:
-                raise UserError(f"The {name} {token!r} is not in the tokenizer's vocabulary.")
+            self._check_known(name, token)
 
     @classmethod
-    def load(cls, source: str | os.PathLike[str], **hub_options: Any) -> Self:
-        """Reads the tokenizer of a hub id, a model's folder or a run folder."""
-        return cls.from_folder(open_folder(source, **hub_options))
+    def load(cls, source: str | os.PathLike[str], **options: Any) -> Self:
+        """Reads the tokenizer of a hub id, a model's folder or a run folder.
+
+        `options` are huggingface_hub's, as in `flaxmodels.load`, and attributes to set, such as
+        `padding_side`.
+        """
+        hub_options = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
+        for name in options:
+            check_choice("A tokenizer's setting", name, _SETTINGS)
+        tokenizer = cls.from_folder(open_folder(source, **hub_options))
+        for name, value in options.items():
+            setattr(tokenizer, name, value)
+        return tokenizer
 
     @classmethod
     def from_folder(cls, folder: Folder) -> Self:
@@ -103,9 +150,21 @@ class Tokenizer:
         }
 
     def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
-        """Writes `files()` as a new folder; `overwrite` lets it replace an earlier save."""
-        with staged_folder(folder, self.files(), overwrite):
-            pass
+        """Writes `files()` as a new folder; `overwrite` lets it replace a saved tokenizer.
+
+        A model's folder is never changed. That it holds this tokenizer already is no error, since
+        scripts for transformers save a model and then its tokenizer in one place.
+        """
+        files, target = self.files(), as_path(folder)
+        if not (target / CONFIG).exists():
+            with staged_folder(folder, files, overwrite):
+                return
+        for name, content in files.items():
+            if not (target / name).exists() or (target / name).read_bytes() != content:
+                raise UserError(
+                    f"{folder} holds a model, without this tokenizer. Give a new folder, or set "
+                    "m.tokenizer and save the model."
+                )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.definition,), {"config": self.config}
@@ -127,16 +186,12 @@ class Tokenizer:
 
     @property
     def model_max_length(self) -> int | None:
-        limit = self.config.get("model_max_length")
-        return int(limit) if limit and limit < _NO_LIMIT else None
+        limit = checked("model_max_length", self.config.get("model_max_length") or _NO_LIMIT, float)
+        return int(limit) if limit < _NO_LIMIT else None
 
-    @property
-    def padding_side(self) -> str:
-        return self.config.get("padding_side", "right")
-
-    @padding_side.setter
-    def padding_side(self, side: str) -> None:
-        self.config["padding_side"] = side
+    @model_max_length.setter
+    def model_max_length(self, limit: int | None) -> None:
+        self.config["model_max_length"] = checked("model_max_length", limit, Size | None)
 
     def get_vocab(self) -> dict[str, int]:
         return self._backend.library.get_vocab()
@@ -204,6 +259,7 @@ class Tokenizer:
 
     def encode(self, text: str, text_pair: str | None = None, **options: Any) -> list[int]:
         """The ids of one text or pair, under the options of `encode_batch`."""
+        check_text(text, 1)
         return self.encode_batch(_inputs(text, text_pair), **options)[0]
 
     def encode_batch(
@@ -211,7 +267,7 @@ class Tokenizer:
         inputs: Sequence[TextOrPair],
         *,
         add_special_tokens: bool = True,
-        split_special_tokens: bool = False,
+        split_special_tokens: bool | None = None,
         truncation: bool | str = False,
         max_length: int | None = None,
     ) -> list[list[int]]:
@@ -220,7 +276,8 @@ class Tokenizer:
         Args:
             inputs: strings, or (first, second) pairs of them.
             add_special_tokens: whether to add those that frame a text, such as BOS.
-            split_special_tokens: whether a special token's spelling in a text is ordinary text.
+            split_special_tokens: whether a special token's spelling in a text is ordinary text;
+                by default as the tokenizer's own setting says.
             truncation: True or "longest_first", "only_first" or "only_second".
             max_length: what truncation keeps, special tokens included.
         """
@@ -228,8 +285,9 @@ class Tokenizer:
         cut = None
         if truncation not in (False, "do_not_truncate"):
             strategy = truncation if isinstance(truncation, str) else "longest_first"
-            side = self.config.get("truncation_side", "right")
-            cut = Truncation(self._limit(max_length), strategy, side)
+            cut = Truncation(self._limit(max_length), strategy, self.truncation_side)
+        if split_special_tokens is None:
+            split_special_tokens = self.split_special_tokens
         try:
             encodings = self._backend.encode(inputs, add_special_tokens, split_special_tokens, cut)
         except Exception as error:  # 0.23 raises no narrower type
@@ -278,7 +336,7 @@ class Tokenizer:
         """
         from flaxmodels.tokenizer import chat
 
-        template = chat_template or self.config.get("chat_template")
+        template = chat_template or self.chat_template
         if isinstance(template, list):
             template = {entry["name"]: entry["template"] for entry in template}.get("default")
         if not template:
@@ -303,6 +361,10 @@ class Tokenizer:
         )
         return encoded if return_dict else encoded.input_ids
 
+    def _check_known(self, name: str, token: Any) -> None:
+        if not isinstance(token, str) or self.convert_tokens_to_ids(token) is None:
+            raise UserError(f"The {name} {token!r} is not in the tokenizer's vocabulary.")
+
     def _limit(self, max_length: int | None) -> int:
         limit = self.model_max_length if max_length is None else max_length
         if limit is None:
@@ -315,7 +377,10 @@ class Tokenizer:
 def _inputs(text: Any, text_pair: Any) -> list[Any]:
     """Any of the forms that transformers takes, as a list of texts or of pairs."""
     if isinstance(text, str | bytes) or not isinstance(text, Iterable):
-        return [text if text_pair is None else (text, text_pair)]
+        # As in transformers, an empty second text makes no pair here, though it does in a batch.
+        return [text if text_pair in (None, "") else (text, text_pair)]
+    if isinstance(text, Mapping):
+        raise UserError("Expected a text or a list of texts, not a dict.")
     if text_pair is None:
         return [tuple(item) if isinstance(item, list) else item for item in text]
     if isinstance(text_pair, str) or len(text_pair) != len(texts := list(text)):

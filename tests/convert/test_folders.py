@@ -7,8 +7,6 @@ import shutil
 import orbax.checkpoint as ocp
 import pytest
 from etils import epath
-from etils.epath import backend
-from fsspec.implementations.memory import MemoryFileSystem
 
 import flaxmodels as fm
 from flaxmodels.convert import staging
@@ -20,6 +18,7 @@ from tests.checkpoints import (
     edit_json,
     published,
     tiny_loaded,
+    tiny_tokenizer,
 )
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -36,20 +35,6 @@ def model():
 def saved(model, tmp_path):
     model.save(tmp_path / "saved")
     return tmp_path / "saved"
-
-
-@pytest.fixture
-def bucket(monkeypatch):
-    """Makes gs:// a file system in memory."""
-
-    class Bucket(MemoryFileSystem):
-        store, pseudo_dirs, cachable = {}, [""], False
-
-        @classmethod
-        def _strip_protocol(cls, path):
-            return super()._strip_protocol(path.removeprefix("gs://"))
-
-    monkeypatch.setattr(backend.fsspec_backend, "_get_filesystem", lambda name: Bucket())
 
 
 def contents(folder):
@@ -195,6 +180,29 @@ def test_the_working_directory_is_filled_and_not_swapped(model, tmp_path, monkey
     assert len(modes) == 1
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_folder_that_is_filled_needs_no_room_once_its_earlier_save_is_gone(
+    model, saved, monkeypatch, format
+):
+    def fill_the_disk(source, target):
+        raise OSError("No space left on device")
+
+    monkeypatch.chdir(saved)
+    monkeypatch.setattr(staging, "copy_file", fill_the_disk)
+    other = tiny_loaded(seed=1)
+    other.save(".", format=format, overwrite=True)
+    assert_same_params(fm.load("."), other)
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_saving_a_tokenizer_never_replaces_a_model(model, saved, overwrite):
+    before = contents(saved)
+    model.tokenizer.save(saved, overwrite)
+    with pytest.raises(fm.UserError, match="holds a model"):
+        tiny_tokenizer(padding_side="left").save(saved, overwrite)
+    assert contents(saved) == before
+
+
 def test_parameters_that_do_not_fit_the_model_are_not_saved(model, tmp_path):
     params = {name: tree for name, tree in model.params.items() if name != "decoder"}
     with pytest.raises(fm.UserError, match="decoder/embedding is missing"):
@@ -257,6 +265,8 @@ def test_json_files_saved_on_windows(model, saved):
         ({"num_label": 3}, "Did you mean num_labels"),
         ({"revision": "main"}, "is a folder"),
         ({"attention": "flash"}, "xla"),
+        ({"attn_implementation": "sdpa"}, "Leave it out"),
+        ({"output_hidden_states": True}, "when you call the model"),
     ],
 )
 def test_bad_options(saved, options, message):

@@ -40,9 +40,30 @@ def pair(request, tmp_path_factory):
 )
 def test_texts_and_pairs(pair, options):
     ours, theirs = pair
-    for inputs in ([TEXTS[0]], [TEXTS], [TEXTS[:3], TEXTS[2::-1]], TEXTS[:2]):
+    for inputs in ([TEXTS[0]], [TEXTS], [TEXTS[:3], TEXTS[2::-1]], TEXTS[:2], TEXTS[2:]):
         expected = theirs(*inputs, **options)
         assert ours(*inputs, **options) == {k: expected[k] for k in ("input_ids", "attention_mask")}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"padding_side": "left", "truncation_side": "left", "model_max_length": 6},
+        {"split_special_tokens": True, "pad_token": "[SEP]", "model_max_length": 30},
+    ],
+    ids=str,
+)
+def test_settings_hold_when_loaded_assigned_or_saved(tmp_path, settings):
+    tiny_tokenizer().save(tmp_path / "plain")
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "plain", **settings)
+    assigned = fm.Tokenizer.load(tmp_path / "plain")
+    for name, value in settings.items():
+        setattr(assigned, name, value)
+    assigned.save(tmp_path / "saved")
+    loaded = fm.Tokenizer.load(tmp_path / "plain", **settings)
+    expected = theirs(TEXTS, padding=True, truncation=True).input_ids
+    for ours in (assigned, loaded, fm.Tokenizer.load(tmp_path / "saved")):
+        assert ours(TEXTS, padding=True, truncation=True).input_ids == expected
 
 
 def test_decoding_and_special_tokens(pair):

@@ -28,6 +28,34 @@ def test_both_sides_can_be_the_left():
     np.testing.assert_array_equal(batch.input_ids, [[1, B, C, 2], [0, 1, A, 2]])
 
 
+def test_a_pad_id_and_a_chat_template_can_be_assigned():
+    tokenizer = tiny_tokenizer()
+    tokenizer.pad_token_id, tokenizer.chat_template = 2, "{{ pad_token }}"
+    assert tokenizer(["", "a"], padding=True).input_ids == [[1, 2, 2], [1, A, 2]]
+    assert tokenizer.apply_chat_template([{"role": "user"}], tokenize=False) == "[SEP]"
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"padding_sid": "left"},
+        {"padding_side": "up"},
+        {"pad_token": "<p>"},
+        {"model_max_length": 0},
+    ],
+    ids=str,
+)
+def test_a_bad_setting_is_named(tmp_path, setting):
+    TOKENIZER.save(tmp_path)
+    with pytest.raises(fm.UserError, match=next(iter(setting))):
+        fm.Tokenizer.load(tmp_path, **setting)
+
+
+def test_encode_takes_one_text_and_drops_none():
+    with pytest.raises(fm.UserError, match="not list"):
+        TOKENIZER.encode(["a", "b"])
+
+
 def test_settings_saved_in_tokenizer_json_cut_nothing():
     spec = json.loads(TOKENIZER.definition)
     spec["truncation"] = {"max_length": 3, "strategy": "LongestFirst", "stride": 0}
@@ -112,6 +140,7 @@ def test_a_message_is_text_and_never_a_template():
     [
         ((["a", None],), {}, "Text 2 must be a string"),
         ((b"a",), {}, "not bytes"),
+        (({"text": "a"},), {}, "not a dict"),
         (("a\ud800",), {}, "surrogate"),
         ((["a", "b"], ["c"]), {}, "text_pair"),
         ((["a", "bb"],), {"return_tensors": "np"}, "padding=True"),
