@@ -56,6 +56,8 @@ def checked(inputs: dict[str, Any], config: ModelConfig, head: str) -> dict[str,
     if "labels" in arrays and _labels_are_classes(arrays["labels"], config, head):
         classes = config.vocab_size if head == "masked-lm" else config.num_labels
         _check_range("labels", np.where(arrays["labels"] == IGNORED, 0, arrays["labels"]), classes)
+    for name in arrays.keys() & _TARGETS["question-answering"]:
+        _check_integers(name, arrays[name])
     if "position_ids" not in arrays and shape[1] > limit:
         _check_length(arrays, shape, limit)
     return arrays
@@ -101,9 +103,13 @@ def _labels_are_classes(labels: np.ndarray, config: ModelConfig, head: str) -> b
     return config.problem_type is None and config.num_labels > 1 and labels.dtype.kind in "iu"
 
 
-def _check_range(name: str, values: np.ndarray, limit: int) -> None:
+def _check_integers(name: str, values: np.ndarray) -> None:
     if values.dtype.kind not in "iu":
         raise UserError(f"{name} must hold integers, not {values.dtype}.")
+
+
+def _check_range(name: str, values: np.ndarray, limit: int) -> None:
+    _check_integers(name, values)
     if (wrong := np.argwhere((values < 0) | (values >= limit))).size:
         place = wrong[0].tolist()
         raise UserError(f"{name}{place} is {values[tuple(place)]}, outside 0 to {limit - 1}.")

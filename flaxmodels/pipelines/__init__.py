@@ -34,13 +34,16 @@ def pipeline(
             such as `dtype` and `mesh`.
     """
     check_choice("task", task, TASKS)
-    for_calls = inspect.signature(TASKS[task].stream).parameters  # type: ignore[attr-defined]
-    defaults = {name: options.pop(name) for name in for_calls if name in options}
+    cls: Any = TASKS[task]
+    for_stream, for_call = (
+        {name: options.pop(name) for name in inspect.signature(method).parameters & options.keys()}
+        for method in (cls.stream, cls.__call__)
+    )
     if not isinstance(model, LoadedModel):
-        model = TASKS[task].load(model, **options)
+        model = cls.load(model, **options)
     elif options:
         raise UserError(f"The model is loaded already, so pass {', '.join(options)} to load.")
-    pipe: Any = TASKS[task](model, batch_tokens)
-    if defaults:
-        pipe.stream = functools.partial(pipe.stream, **defaults)
+    pipe = cls(model, batch_tokens)
+    pipe.defaults = for_stream | for_call
+    pipe.stream = functools.partial(pipe.stream, **for_stream)
     return pipe

@@ -4,14 +4,14 @@ import collections
 import dataclasses
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar
 
 import jax
 
 from flaxmodels import loading, sharding
-from flaxmodels.configs.errors import UserError
+from flaxmodels.configs.errors import UserError, check_choice
 from flaxmodels.inference import jit_inference
 from flaxmodels.loading.inputs import max_length
 from flaxmodels.loading.loader import Source
@@ -74,6 +74,7 @@ class Pipeline:
         if batch_tokens is not None and batch_tokens < 1:
             raise UserError(f"batch_tokens must be at least 1, not {batch_tokens}.")
         self.model, self.tokenizer = model, model.tokenizer
+        self.defaults: Mapping[str, Any] = {}  # The keywords of calls that `pipeline` was given.
         self._shards = 1 if model.mesh is None else sharding.batch_shards(model.mesh)
         per_device = _CPU_TOKENS if jax.default_backend() == "cpu" else _ACCELERATOR_TOKENS
         self.batch_tokens = batch_tokens or per_device * self._shards
@@ -88,6 +89,7 @@ class Pipeline:
         """Each text's result, in order. The host prepares a batch while the last one runs."""
         if isinstance(texts, str | bytes | dict) or not isinstance(texts, Iterable):
             raise UserError(f"Expected texts, such as a list, not a {type(texts).__name__}.")
+        check_choice("truncation", job.truncation, (False, True))
         running: collections.deque[tuple[list[int], Callable[[], Any]]] = collections.deque()
         finished: dict[int, Any] = {}
         due = 0

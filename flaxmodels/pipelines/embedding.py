@@ -38,7 +38,8 @@ class EmbeddingPipeline(Pipeline):
             return self([texts], **options)[0]
         vectors = self.stream(texts, **options)
         if (first := next(vectors, None)) is None:
-            return np.zeros((0, self.width(options.get("truncate_dim"))), np.float32)
+            width = self.width({**self.defaults, **options}.get("truncate_dim"))
+            return np.zeros((0, width), np.float32)
         return np.fromiter(itertools.chain([first], vectors), (first.dtype, first.shape))
 
     def width(self, truncate_dim: int | None = None) -> int:

@@ -12,12 +12,14 @@ from flaxmodels.pipelines.packing import Batch
 
 class FeatureExtractionPipeline(Pipeline):
     def __call__(
-        self, texts: str | Iterable[str], *, return_tensors: bool = False, **options: Any
+        self, texts: str | Iterable[str], *, return_tensors: bool | None = None, **options: Any
     ) -> Any:
         """As in transformers, nested lists [1, tokens, width] for a text, or a list of those.
 
         With `return_tensors` they are arrays, which is far faster. For `options`, see `stream`.
         """
+        if return_tensors is None:
+            return_tensors = self.defaults.get("return_tensors")
         states = self.stream([texts] if isinstance(texts, str) else texts, **options)
         results = [state[None] if return_tensors else [state.tolist()] for state in states]
         return results[0] if isinstance(texts, str) else results

@@ -115,3 +115,8 @@ def test_only_a_text_must_fit_the_limit_and_not_its_row(model):
 def test_bad_input(model, inputs, message):
     with pytest.raises(fm.UserError, match=message):
         model(**inputs)
+
+
+def test_answer_positions_must_be_integers():
+    with pytest.raises(fm.UserError, match="start_positions must hold integers"):
+        tiny_loaded(head="question-answering")([[1, 2]], start_positions=[0.5], end_positions=[1])

@@ -74,6 +74,14 @@ def test_an_endless_stream_comes_out_in_order():
         assert guess["sequence"] == f"{word}."
 
 
+def test_any_keyword_of_a_call_can_be_a_default():
+    model = tiny_loaded(num_hidden_layers=1)
+    features = fm.pipeline("feature-extraction", model, return_tensors=True)
+    assert features("abc").shape == (1, 5, 32)
+    assert features("abc", return_tensors=False) == features("abc").tolist()
+    assert fm.pipeline("embedding", model, truncate_dim=4)([]).shape == (0, 4)
+
+
 def test_a_text_is_cut_only_on_request_and_never_in_silence(caplog):
     features = fm.pipeline("feature-extraction", tiny_loaded(max_position_embeddings=16))
     texts = ["abc", "b" * 20]
@@ -92,6 +100,7 @@ def test_a_text_is_cut_only_on_request_and_never_in_silence(caplog):
         (["[MASK]", None], {}, "Text 2 must be a string"),
         (["[MASK]", "\ud800"], {}, "Text 2 is not valid Unicode"),
         (7, {}, "Expected texts"),
+        ("[MASK]", {"truncation": "do_not_truncate"}, "truncation must be"),
         ("[MASK]", {"top_k": 0}, "top_k"),
         ("[MASK]", {"targets": []}, "targets is empty"),
         ("[MASK]", {"targets": [""]}, "no token"),
