@@ -193,7 +193,7 @@ def open_folder(source: str | os.PathLike[str], **hub_options: Any) -> Folder:
         return BucketFolder(path) if in_bucket(path) else LocalFolder(Path(path), Path(root))
 
     model, params = root, root / ORBAX_PARAMS
-    if (root / RUN_FILE).exists():
+    if (root / RUN_FILE).exists() and not (root / CONFIG).exists():  # Other tools use the name too.
         check_version(str(source), at(root).read_json(RUN_FILE).get("version"), RUN_VERSION)
         model, params = _run_model(root)
     folder = at(model)

@@ -29,7 +29,7 @@ class OrbaxWeights:
         self._label, self._path = folder.label, epath.Path(folder.whole())
         self._handler = ocp.PyTreeCheckpointHandler()
         with self._explaining_damage():
-            self._tree = ocp.Checkpointer(self._handler).metadata(self._path).item_metadata.tree
+            self._tree = self._handler.metadata(self._path).tree
 
     def survey(self, head: str, shapes: Shapes) -> Survey:
         return survey_tree(flatten(self._tree, head), shapes)

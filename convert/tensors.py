@@ -1,6 +1,5 @@
 """PyTorch's named tensors: read from safetensors, pickles or memory, written as safetensors."""
 
-import pickle
 import shutil
 import zipfile
 from collections.abc import Iterable, Mapping
@@ -108,7 +107,7 @@ def _read_pickle(folder: Folder, name: str) -> dict[str, Tensor]:
     path = folder.path(name)
     try:
         state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
+    except Exception as error:  # Foreign bytes fail in whatever way their opcodes lead to.
         raise _unreadable(folder, name, "it is damaged, or holds more than weights") from error
     if not isinstance(state, Mapping):
         raise _unreadable(folder, name, "it holds no state dict")

@@ -65,6 +65,23 @@ def test_an_orbax_folder_is_checked_against_its_config(model, tmp_path):
         fm.load(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("_METADATA", "Expecting|Unterminated|JSON"), ("manifest.ocdbt", "manifest")],
+)
+def test_a_cut_orbax_file_is_reported_with_its_cause(model, tmp_path, name, cause):
+    model.save(tmp_path, format="orbax")
+    path = tmp_path / "params" / name
+    path.write_bytes(path.read_bytes()[:20])
+    with pytest.raises(fm.UserError, match=f"Cannot read the weights in .*: .*({cause})"):
+        fm.load(tmp_path)
+
+
+def test_another_tools_run_json_beside_a_model_is_passed_over(model, saved):
+    (saved / "run.json").write_text('{"learning_rate": 0.1}')
+    assert_same_params(fm.load(saved), model)
+
+
 def test_a_run_gives_its_export_or_else_its_latest_step(model, tmp_path):
     (tmp_path / "run.json").write_text('{"version": 1}')
     with pytest.raises(fm.UserError, match="neither an export nor a checkpoint"):

@@ -235,6 +235,15 @@ def test_a_pickle_runs_no_code(tmp_path):
     assert not (tmp_path / "made").exists()
 
 
+@pytest.mark.parametrize("content", [b"", b"hello world", b"<html>"])
+def test_a_file_that_is_no_pickle_is_named(tmp_path, content):
+    torch_folder(tmp_path, "ultrabert")
+    (tmp_path / "model.safetensors").unlink()
+    (tmp_path / "pytorch_model.bin").write_bytes(content)
+    with pytest.raises(fm.UserError, match=r"Cannot read pytorch_model\.bin"):
+        fm.load(tmp_path)
+
+
 def test_the_published_config_is_exported_without_its_code(shared, tmp_path):
     config = json.loads((shared / "reference/configs/UltraBERT-150M/config.json").read_text())
     small = {"hidden_size": 12, "head_dim": 2, "intermediate_size": 4, "prediction_head_size": 4}
