@@ -58,7 +58,10 @@ def _batches(tokens: int) -> Callable[[], Any]:
 
 
 def _text_and_tokenizer() -> Path:
-    """A folder with Python's documentation in text/, and a tokenizer learnt from it."""
+    """A folder with Python's documentation in text/, and a tokenizer learnt from it.
+
+    Each Python has its own documentation, so all contestants take the first one's.
+    """
     import json
 
     from flaxmodels.train.data import bpe, python_docs
@@ -71,7 +74,10 @@ def _text_and_tokenizer() -> Path:
         for start in itertools.islice(starts, _TEXT_CHARACTERS // _DOCUMENT_CHARACTERS):
             print(json.dumps({"text": text[start : start + _DOCUMENT_CHARACTERS]}), file=file)
     bpe.train_tokenizer([text], 8192).save(folder / "tokenizer")
-    return folder
+    shared = folder.with_name("documents")
+    with contextlib.suppress(OSError):
+        folder.rename(shared)
+    return shared
 
 
 def _ordinary_ids(store: Path) -> np.ndarray:

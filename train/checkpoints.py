@@ -23,6 +23,10 @@ from flaxmodels.train.step import TrainState
 _RECORD, _TRAINING = "run", "training"
 
 
+class SaveError(OSError):
+    """A checkpoint could not be written."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Record:
     """What a checkpoint holds beside its arrays.
@@ -130,7 +134,7 @@ class Saver:
         try:
             yield
         except Exception as error:  # TensorStore reports a full disk as a ValueError.
-            raise OSError(
+            raise SaveError(
                 f"Cannot save a checkpoint in {self._directory}: {_reason(error)}. "
                 f"{way_back(self._directory)}"
             ) from error

@@ -1,6 +1,7 @@
 """`plan`: what a run would need on hardware that is not here."""
 
 import dataclasses
+import logging
 import math
 import os
 import re
@@ -22,6 +23,8 @@ from flaxmodels.train.objectives.base import exported
 from flaxmodels.train.prepare import read_config
 from flaxmodels.train.start import branch_start
 from flaxmodels.train.step import TrainStep, model_config
+
+_logger = logging.getLogger(__name__)
 
 _TOPOLOGY = re.compile(rf"(?:([1-9]\d*)x)?({'|'.join(CHIPS)})-([1-9]\d*)")
 _GPUS_PER_NODE = 8
@@ -89,7 +92,13 @@ def plan(
     device = AbstractDevice(chip.kinds[0], chip.cores, chip.platform)
     mesh = AbstractMesh(shape, MESH_AXES, (AxisType.Auto,) * len(shape), abstract_device=device)
     step = TrainStep(config, mesh, make_objective(config, model, SpecialTokens()))
-    step.lower("cuda" if chip.platform == "gpu" else chip.platform)
+    try:
+        step.lower("cuda" if chip.platform == "gpu" else chip.platform)
+    except RuntimeError as error:
+        if "cuDNN" not in str(error):
+            raise
+        _logger.warning("The run would use cuDNN, which is not here, so this plans attention=xla.")
+        return plan(config, {"attention": "xla"}, topology=topology, mfu=mfu)
 
     memory = memory_per_device(step)
     usable = int(chip.memory_bytes * _USABLE_SHARE[chip.platform])

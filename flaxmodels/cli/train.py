@@ -24,13 +24,15 @@ def train(config: Config, settings: Settings = None, json: JsonFlag = False) -> 
 
     run_config = load_run_config(config, settings or ())  # A typo need not wait for JAX to load.
     import flaxmodels.train
+    from flaxmodels.train.checkpoints import SaveError
 
     try:
         result = flaxmodels.train.train(run_config)
     except OSError as error:
-        if not run_config.distributed:
+        if not (run_config.distributed or isinstance(error, SaveError)):
             raise
-        # At a normal exit JAX would wait for hosts that are gone or stuck, and then abort.
+        # A normal exit would bury the message: JAX waits for hosts that are gone and then aborts,
+        # and Orbax reports each write that is still under way.
         print(f"Error: {printable(str(error))}", file=sys.stderr, flush=True)
         os._exit(1)
     metrics = result.metrics

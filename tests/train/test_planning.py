@@ -41,7 +41,7 @@ def test_the_papers_run_on_256_chips(capsys):
     [
         ("ultrabert-380m-32k", "v5p-512", (16, 8, 2), True),
         ("ultrabert-1.3b", "4xv6e-64", (16, 16, 1), True),
-        ("ultrabert-1.3b-32k", "v5e-256", (16, 8, 2), False),
+        ("ultrabert-380m-32k", "v5e-256", (16, 8, 2), False),
         ("ultrabert-150m", "h100-16", (2, 8, 1), False),
     ],
 )
