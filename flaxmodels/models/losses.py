@@ -37,7 +37,8 @@ def sequence_loss(
     targets = _shaped(labels, logits.shape).astype(jnp.float32)
     if problem_type == "regression":
         return _mean(jnp.square(logits - targets), real[..., None])
-    return _mean(jax.nn.softplus(logits) - targets * logits, real[..., None])
+    counted = real[..., None] & (targets != IGNORED)
+    return _mean(jax.nn.softplus(logits) - targets * logits, counted)
 
 
 def position_loss(

@@ -255,3 +255,10 @@ def test_parameters_of_another_depth_are_refused():
     _, deeper = tiny_model("ultrabert", num_hidden_layers=6)
     with pytest.raises(UserError, match="model/layers must stack 3 layers"):
         run(model, deeper, IDS)
+
+
+def test_a_multi_label_target_can_be_ignored():
+    model, params = tiny_model("ultrabert", SEQUENCE, num_labels=3)
+    output = run(model, params, IDS, labels=np.array([[0.0, 1.0, -100.0]]))
+    absent, present, _ = jax.nn.sigmoid(output.logits[0])
+    assert_close(output.loss, -(np.log(1 - absent) + np.log(present)) / 2)
