@@ -6,6 +6,7 @@ Kernels run on their own hardware where it is present, and in Pallas's interpret
 import contextlib
 import dataclasses
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from flaxmodels.attention import attention, backends, tpu
+from flaxmodels.attention import attention, backends, cudnn, tpu
 from flaxmodels.attention.api import checked_spec
 from tests.hopper import hopper_kernels
 
@@ -27,7 +28,7 @@ CONTESTANTS = [
     pytest.param("tpu", "float32"),
     pytest.param("hopper", "bfloat16"),
     pytest.param("hopper", "float16", marks=pytest.mark.gpu),
-    pytest.param("cudnn", "bfloat16", marks=pytest.mark.gpu),
+    pytest.param("cudnn", "bfloat16"),
 ]
 
 
@@ -120,6 +121,16 @@ def running(backend, query, key, options):
     elif backend == "hopper":
         with hopper_kernels():
             yield functools.partial(attention, backend=backend, **options)
+    elif backend == "cudnn" and PLATFORM == "cpu":
+        # JAX's plain version of the same call shows that our shifts and biases mean the right mask.
+        fused = jax.nn.dot_product_attention
+
+        def plain(*operands, **mask):
+            wide = (x.astype(jnp.float32) for x in operands)
+            return fused(*wide, **mask | {"implementation": "xla"}).astype(query.dtype)
+
+        with mock.patch.object(jax.nn, "dot_product_attention", plain):
+            yield None if spec.soft_cap else functools.partial(cudnn.attend, spec=spec)
     elif backend in backends.KERNELS and backends.refusal(backend, query, key, spec):
         yield None
     else:
