@@ -37,7 +37,7 @@ def rows(device: str) -> Iterator[Row]:
     jobs += [_Job("band", 8192, False), _Job("global", 8192, False), _Job("global", 8192, True)]
     for job in [*jobs, _Job("packed", 8192, True)]:
         contestants = [
-            Contestant("flaxmodels", "jax", functools.partial(_in_jax, job, "auto"), ours=True),
+            Contestant("flaxmodels", "jax", functools.partial(_in_jax, job, "gpu"), ours=True),
             Contestant("flex-autotuned", "torch", functools.partial(_in_torch, job, _flex)),
         ]
         if job.length == 8192 and job.mask != "packed":

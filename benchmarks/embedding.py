@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.checkpoint import ultrabert_150m, written_once
-from benchmarks.rows import TOLERANCES, Contestant, Row
+from benchmarks.rows import TOLERANCES, Contestant, Row, our_attention
 
 # The number of texts, the dtypes, and the batch sizes that sentence-transformers is given.
 _WORKLOADS = {
@@ -65,7 +65,7 @@ def _ours(count: int, dtype: str) -> Callable[[], Any]:
     import flaxmodels as fm
 
     folder, texts = _model_and_texts(count)
-    return partial(fm.pipeline("embedding", folder, dtype=dtype), texts)
+    return partial(fm.pipeline("embedding", folder, dtype=dtype, attention=our_attention()), texts)
 
 
 def _theirs(count: int, dtype: str, device: str, batch_size: int) -> Callable[[], Any]:

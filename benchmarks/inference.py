@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.checkpoint import VOCAB_SIZE, ultrabert_150m
-from benchmarks.rows import TOLERANCES, Contestant, Row
+from benchmarks.rows import TOLERANCES, Contestant, Row, our_attention
 
 # The (batch, length) of each row, then how many texts of mixed length.
 _WORKLOADS = {
@@ -57,7 +57,7 @@ def _token_ids(batch: int, length: int) -> np.ndarray:
 def _our_model(dtype: str) -> Any:
     import flaxmodels as fm
 
-    return fm.load(ultrabert_150m(), head="none", dtype=dtype)
+    return fm.load(ultrabert_150m(), head="none", dtype=dtype, attention=our_attention())
 
 
 def _ours(ids: np.ndarray, dtype: str) -> Callable[[], Any]:

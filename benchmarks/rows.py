@@ -35,3 +35,10 @@ class Row:
     work: float
     tolerance: float
     unit: str = "tokens"
+
+
+def our_attention() -> str:
+    """Our best setting: on a GPU, our own kernels have to be asked for."""
+    import jax
+
+    return "gpu" if jax.default_backend() == "gpu" else "auto"

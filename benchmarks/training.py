@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.checkpoint import VOCAB_SIZE, ultrabert_150m
-from benchmarks.rows import TOLERANCES, Contestant, Row
+from benchmarks.rows import TOLERANCES, Contestant, Row, our_attention
 
 _LENGTH, _RATIO, _MASK_ID = 2048, 0.15, 1
 _BATCH = {"cpu": 1, "cuda": 20}
@@ -59,7 +59,7 @@ def _our_step(settings: dict[str, Any]) -> Any:
     from flaxmodels.train import TrainStep
 
     rope = {"model.rope_parameters.full_attention.rope_theta": 2_560_000.0}
-    config = load_run_config("ultrabert-150m", settings | rope)
+    config = load_run_config("ultrabert-150m", settings | rope | {"attention": our_attention()})
     return TrainStep(config, make_mesh(devices=jax.devices()[:1]))
 
 

@@ -16,6 +16,8 @@ from flaxmodels.sharding import partition_spec
 PORTABLE = ("reference", "xla")
 FASTEST_FIRST = {"tpu": ("tpu",), "gpu": ("hopper", "cudnn")}
 KERNELS = (*FASTEST_FIRST["tpu"], *FASTEST_FIRST["gpu"])
+# Our own kernels have not passed `make gpu` on a real card, so only these names ask for them.
+WITH_OUR_KERNELS = ("gpu", "hopper")
 NAMES = ("auto", "gpu", *PORTABLE, *KERNELS)
 
 
@@ -29,7 +31,8 @@ def choose(backend: str, query: jax.Array, key: jax.Array, spec: Spec) -> str:
     if backend in ("auto", "gpu", "tpu"):
         if backend not in ("auto", platform):
             raise UserError(f"The {backend} attention back end cannot run on a {platform}.")
-        candidates = FASTEST_FIRST.get(platform, ())
+        withheld = () if backend in WITH_OUR_KERNELS else ("hopper",)
+        candidates = [name for name in FASTEST_FIRST.get(platform, ()) if name not in withheld]
         return next((name for name in candidates if not refusal(name, query, key, spec)), "xla")
     if reason := refusal(backend, query, key, spec):
         raise UserError(f"The {backend} attention back end cannot serve this call: {reason}.")

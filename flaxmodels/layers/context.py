@@ -6,7 +6,7 @@ import jax
 from flax import struct
 
 from flaxmodels.attention import Window
-from flaxmodels.attention.backends import PORTABLE
+from flaxmodels.attention.backends import WITH_OUR_KERNELS
 from flaxmodels.layers.rope import Rotation
 
 
@@ -31,8 +31,8 @@ class Context:
 
     @property
     def allows_kernels(self) -> bool:
-        """Asking for a portable attention back end keeps our kernels out of the other parts too."""
-        return self.backend not in PORTABLE
+        """The attention back end decides on our GPU kernels for the other parts too."""
+        return self.backend in WITH_OUR_KERNELS
 
     def record(self, hidden_state: jax.Array, attention: jax.Array | None) -> Record:
         return Record(hidden_state if self.output_hidden_states else None, attention)

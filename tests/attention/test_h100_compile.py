@@ -52,7 +52,9 @@ def lowered_for_one_h100(function, *operands):
 def test_attention_has_no_spills(compile_without_spills, head_dim, window, kv_heads, soft_cap):
     def output_and_gradients(query, key, value, segment_ids):
         options = {"window": window, "segment_ids": segment_ids, "soft_cap": soft_cap}
-        output, pull_back = jax.vjp(functools.partial(attention, **options), query, key, value)
+        output, pull_back = jax.vjp(
+            functools.partial(attention, backend="gpu", **options), query, key, value
+        )
         return output, pull_back(output)
 
     query, key = (jax.ShapeDtypeStruct((2, 8192, n, head_dim), jnp.bfloat16) for n in (8, kv_heads))
@@ -72,7 +74,7 @@ def test_attention_has_no_spills(compile_without_spills, head_dim, window, kv_he
     ids=["ultrabert", "modernbert"],
 )
 def test_inference_has_no_spills(compile_without_spills, config):
-    model = models.model_class(config, "none")(config, jnp.bfloat16)
+    model = models.model_class(config, "none")(config, jnp.bfloat16, "gpu")
     ids = jax.ShapeDtypeStruct((8, 512), jnp.int32)
     lowered = lowered_for_one_h100(model.apply, {"params": models.param_shapes(model)}, ids, ids)
     assert compile_without_spills(lowered)[1] == {
@@ -84,7 +86,7 @@ def test_inference_has_no_spills(compile_without_spills, config):
 
 @pytest.mark.parametrize(("preset", "rows"), [("ultrabert-150m", 80), ("ultrabert-150m-32k", 8)])
 def test_a_training_step_compiles_for_8_h100s(compile_without_spills, preset, rows):
-    config = load_run_config(preset, [f"batch_size={rows}", "accumulation=1"])
+    config = load_run_config(preset, [f"batch_size={rows}", "accumulation=1", "attention=gpu"])
     step = TrainStep(config, make_mesh(fsdp=8, devices=absent_h100s(8)))
     program, kernels = compile_without_spills(step.lower())
     assert kernels >= ATTENTION_KERNELS

@@ -68,7 +68,9 @@ def test_a_bad_request_is_named(options, message):
 @pytest.mark.parametrize(("stage", "batch_size"), [("", 64), ("-32k", 8)])
 def test_memory_is_within_a_fifth_of_the_h100_compilers(size, stage, batch_size, record_property):
     mesh = make_mesh(devices=absent_h100s(8))
-    config = load_run_config(f"ultrabert-{size}{stage}", {"batch_size": batch_size})
+    config = load_run_config(
+        f"ultrabert-{size}{stage}", {"batch_size": batch_size, "attention": "gpu"}
+    )
     found = TrainStep(config, mesh).lower().compile().memory_analysis()
     held = found.argument_size_in_bytes + found.output_size_in_bytes - found.alias_size_in_bytes
     ratio = plan(config, topology="h100-8").memory_bytes / (held + found.temp_size_in_bytes)
