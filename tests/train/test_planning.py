@@ -66,7 +66,7 @@ def test_a_bad_request_is_named(options, message):
 @pytest.mark.slow
 @pytest.mark.parametrize("size", ["150m", "380m"])
 @pytest.mark.parametrize(("stage", "batch_size"), [("", 64), ("-32k", 8)])
-def test_memory_is_within_a_fifth_of_the_h100_compilers(size, stage, batch_size, record_property):
+def test_memory_is_within_a_fifth_of_the_h100_compilers(size, stage, batch_size):
     mesh = make_mesh(devices=absent_h100s(8))
     config = load_run_config(
         f"ultrabert-{size}{stage}", {"batch_size": batch_size, "attention": "gpu"}
@@ -74,5 +74,4 @@ def test_memory_is_within_a_fifth_of_the_h100_compilers(size, stage, batch_size,
     found = TrainStep(config, mesh).lower().compile().memory_analysis()
     held = found.argument_size_in_bytes + found.output_size_in_bytes - found.alias_size_in_bytes
     ratio = plan(config, topology="h100-8").memory_bytes / (held + found.temp_size_in_bytes)
-    record_property("ratio", ratio)
     assert ratio == pytest.approx(1, abs=0.2)

@@ -120,7 +120,7 @@ def test_d1_four_hosts_read_disjoint_quarters_of_an_epoch(spawn, tmp_path):
 
 
 @pytest.mark.slow
-def test_twenty_kills_change_no_bit(launch, tmp_path, record_property):
+def test_twenty_kills_change_no_bit(launch, tmp_path):
     settings = "steps=400", "checkpoint.every=7", "checkpoint.keep=2", "model.attention_dropout=0.1"
     finish(launch("out=unbroken", *settings))
     out, rng, during_saves = tmp_path / "killed", random.Random(0), 0
@@ -140,8 +140,6 @@ def test_twenty_kills_change_no_bit(launch, tmp_path, record_property):
         process.kill()
         finish(process, status=-signal.SIGKILL)
         during_saves += bool(unfinished_saves())
-    record_property("kills_during_saves", during_saves)
-    record_property("step_after_the_kills", steps_kept(out)[-1])
     assert during_saves >= 5
     finish(launch("out=killed", *settings))
     assert exported_bytes(out) == exported_bytes(tmp_path / "unbroken")
@@ -151,7 +149,7 @@ def test_twenty_kills_change_no_bit(launch, tmp_path, record_property):
 
 
 @pytest.mark.slow
-def test_losses_agree_across_hosts_and_device_counts(launch, tmp_path, record_property):
+def test_losses_agree_across_hosts_and_device_counts(launch, tmp_path):
     finish(launch("out=one"))
     finish(*launch_two(launch, "out=hosts", "mesh.fsdp=2", "mesh.tensor=2", devices=2))
     finish(launch("out=shrunk", "stop_at=5", devices=8))
@@ -162,7 +160,6 @@ def test_losses_agree_across_hosts_and_device_counts(launch, tmp_path, record_pr
         return np.array([*(line["loss"] for line in lines), lines[-1]["eval_loss"]])
 
     for name in ("hosts", "shrunk"):
-        record_property(name, np.abs(history(name) - history("one")).max())
         np.testing.assert_allclose(history(name), history("one"), rtol=0, atol=1e-4)
         assert len(exported_bytes(tmp_path / name)) == len(exported_bytes(tmp_path / "one"))
 

@@ -91,7 +91,7 @@ def torch_history(model, corpus, objective, config):
 @pytest.mark.parametrize(
     "family", ["ultrabert", pytest.param("modernbert", marks=pytest.mark.slow)]
 )
-def test_twenty_steps_match_transformers_with_adamw(family, corpus, record_property):
+def test_twenty_steps_match_transformers_with_adamw(family, corpus):
     model = tiny_torch_model(family)
     loaded = fm.load(model.state_dict(), config=model.config)
     schedule = {"optimizer.schedule": "linear", "optimizer.warmup_steps": 0}
@@ -101,7 +101,6 @@ def test_twenty_steps_match_transformers_with_adamw(family, corpus, record_prope
     objective = make_objective(config, loaded.config, SpecialTokens())
     _, ours = run(TrainStep(config, one_device(), objective), corpus, 20, loaded.params)
     theirs = torch_history(model, corpus, objective, config)
-    record_property("loss_error", np.abs(ours - theirs)[:, 0].max())
     assert theirs[:, 1].max() > 1, "The clip must bite."
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-4)
 
@@ -127,10 +126,9 @@ def plain_history(corpus):
     ],
     ids=str,
 )
-def test_losses_agree_on_every_mesh(shape, accumulation, corpus, record_property):
+def test_losses_agree_on_every_mesh(shape, accumulation, corpus):
     mesh = make_mesh(replica=shape[0], fsdp=shape[1], tensor=shape[2])
     history = history_on(mesh, corpus, accumulation=accumulation)
-    record_property("loss_error", np.abs(history - plain_history(corpus))[:, 0].max())
     np.testing.assert_allclose(history, plain_history(corpus), rtol=0, atol=1e-4)
 
 
