@@ -8,23 +8,24 @@ from jax import lax
 
 @dataclasses.dataclass(frozen=True)
 class Normalisation:
-    """Brings the last axis to a mean square of 1, and if `centred` to a mean of 0."""
+    """Brings the last axis to a mean square of 1, and if `centred` to a mean of 0, and scales it."""
 
     epsilon: float
     centred: bool
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return self._with_gain(x)[0]
+    def __call__(self, x: jax.Array, scale: jax.Array) -> jax.Array:
+        x = self._centre(x)
+        return x * (self._gain(x) * scale)
 
     def backward(self, x: jax.Array, d_unit: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The result again, and the gradient of `x`. Kernels cannot use `jax.vjp`."""
-        unit, gain = self._with_gain(x)
+        """The result before its scale, and the gradient of `x`. Kernels cannot use `jax.vjp`."""
+        x = self._centre(x)
+        gain = self._gain(x)
+        unit = x * gain
         return unit, gain * (self._centre(d_unit) - unit * _spread(_mean(d_unit * unit), x))
 
-    def _with_gain(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        x = self._centre(x)
-        gain = _spread(lax.rsqrt(_mean(x * x) + self.epsilon), x)
-        return x * gain, gain
+    def _gain(self, x: jax.Array) -> jax.Array:
+        return _spread(lax.rsqrt(_mean(lax.square(x)) + self.epsilon), x)
 
     def _centre(self, x: jax.Array) -> jax.Array:
         return x - _spread(_mean(x), x) if self.centred else x

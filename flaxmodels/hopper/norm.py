@@ -35,7 +35,7 @@ def add_and_norm(
     update: jax.Array | None,
     scale: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """`x + update` [tokens, width], and `normalise` of that sum times `scale`, in `dtype`."""
+    """`x + update` [tokens, width], and that sum normalised and scaled, in `dtype`."""
 
     def kernel(inputs: dict[str, Ref], outputs: dict[str, Ref]) -> None:
         rows = pl.ds(lax.axis_index("block") * ROWS, ROWS)
@@ -43,7 +43,7 @@ def add_and_norm(
         if update is not None:
             total += _load(inputs["update"].at[rows])
             outputs["sum"][rows] = total.astype(x.dtype)
-        outputs["normed"][rows] = (normalise(total) * _load(inputs["scale"])).astype(dtype)
+        outputs["normed"][rows] = normalise(total, _load(inputs["scale"])).astype(dtype)
 
     outputs = {"normed": jax.ShapeDtypeStruct(x.shape, dtype)}
     if update is not None:

@@ -28,7 +28,7 @@ class Norm(nn.Module):
         # Only `x` is kept for the backward pass: the rest is cheaper to redo than to store.
         @functools.partial(jax.checkpoint, prevent_cse=False)
         def norm(x: jax.Array) -> jax.Array:
-            y = self._normalise(x.astype(jnp.float32)) * scale
+            y = self._normalise(x.astype(jnp.float32), scale)
             return (y if bias is None else y + bias).astype(self.dtype)
 
         return norm(x)
