@@ -8,7 +8,7 @@ from jax import lax
 
 @dataclasses.dataclass(frozen=True)
 class Normalisation:
-    """Brings the last axis to a mean square of 1, and if `centred` to a mean of 0, and scales it."""
+    """Brings the last axis to a mean square of 1, and if `centred` a mean of 0, then scales it."""
 
     epsilon: float
     centred: bool
