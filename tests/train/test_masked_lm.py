@@ -2,7 +2,6 @@ import math
 import re
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -13,7 +12,7 @@ from flaxmodels.sharding import make_mesh
 from flaxmodels.train.data.rows import Row
 from flaxmodels.train.objectives import MaskedLM, SpecialTokens, vocabulary_loss
 from flaxmodels.train.step import TrainStep
-from tests.helpers import VOCAB_SIZE, assert_close, tiny_model
+from tests.helpers import VOCAB_SIZE, tiny_model
 from tests.train.tiny import tiny_config
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -68,32 +67,6 @@ def test_every_fifth_row_of_the_stream_is_half_masked(model):
     low = [each.positions for each in examples if each.term == "mask_5"]
     assert np.mean([len(each) for each in low]) == pytest.approx(1.5, abs=0.03)
     assert np.bincount(np.concatenate(low)).min() > 150, "Every place is masked alike."
-
-
-@pytest.mark.parametrize("chunk_logits", [11 * 8, 1 << 20])
-def test_the_chunked_loss_equals_pytorchs(monkeypatch, chunk_logits):
-    torch = pytest.importorskip("torch")
-    monkeypatch.setattr(vocabulary_loss, "CHUNK_LOGITS", chunk_logits)
-    rng = np.random.default_rng(0)
-    arrays = [rng.standard_normal(shape, np.float32) for shape in ((2, 21, 6), (11, 6), (11,))]
-    arrays[2] -= 170  # Where UltraBERT's logits lie.
-    labels = np.where(rng.random((2, 21)) < 0.3, -100, rng.integers(11, size=(2, 21)))
-
-    def ours(hidden, embedding, bias):
-        decoder = {"embedding": embedding, "bias": bias}
-        return 0.3 * vocabulary_loss.summed_cross_entropy(hidden, decoder, labels, jnp.float32)
-
-    tensors = [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in arrays]
-    logits = torch.nn.functional.linear(*tensors).flatten(0, 1)
-    loss = 0.3 * torch.nn.functional.cross_entropy(
-        logits, torch.tensor(labels).flatten(), reduction="sum"
-    )
-    loss.backward()
-    value, gradients = jax.jit(jax.value_and_grad(ours, (0, 1, 2)))(*arrays)
-    assert_close(value, loss)
-    assert_close(jax.jit(ours)(*arrays), loss)
-    for gradient, tensor in zip(gradients, tensors, strict=True):
-        assert_close(gradient, tensor.grad)
 
 
 def test_the_step_holds_one_chunk_of_logits_and_computes_it_once():

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -23,7 +23,7 @@ from flaxmodels.train.objectives.base import (
     exported,
     for_compute,
 )
-from flaxmodels.train.objectives.vocabulary_loss import summed_cross_entropy
+from flaxmodels.train.objectives.vocabulary_loss import cross_entropy_sum, predict
 
 
 class MaskedRow(NamedTuple):
@@ -118,9 +118,7 @@ class MaskedLM(Objective):
         groups = hidden.reshape(len(positions), -1, hidden.shape[-1])
         picked = jax.vmap(lambda x, at: x.at[at].get(mode="promise_in_bounds"))(groups, positions)
         picked = constrain(picked, "batch", None, None)
-        states: Any = self.model.apply({"params": params}, picked, method=lambda m, x: m.head(x))
-        decoder = {**params["model"]["embed_tokens"], **params.get("decoder", {})}
-        return summed_cross_entropy(states, decoder, batch[f"labels/{term}"], self.model.dtype)
+        return cross_entropy_sum(predict(self.model, params, picked), batch[f"labels/{term}"])
 
     def flops_per_token(self, length: int) -> float:
         config, shapes = self.model.config, param_shapes(self.model)
