@@ -3,14 +3,31 @@
 from collections.abc import Mapping
 from typing import Any
 
+from flaxmodels.configs.decoder import DecoderConfig
 from flaxmodels.configs.errors import UserError
+from flaxmodels.configs.gemma2 import Gemma2Config
+from flaxmodels.configs.llama import LlamaConfig
 from flaxmodels.configs.model import ModelConfig
 from flaxmodels.configs.modernbert import ModernBertConfig
 from flaxmodels.configs.ultrabert import UltrabertConfig
 
-__all__ = ["ModelConfig", "ModernBertConfig", "UltrabertConfig", "config_class", "config_from_dict"]
+__all__ = [
+    "DecoderConfig",
+    "Gemma2Config",
+    "LlamaConfig",
+    "ModelConfig",
+    "ModernBertConfig",
+    "UltrabertConfig",
+    "config_class",
+    "config_from_dict",
+]
 
-_FAMILIES: tuple[type[ModelConfig], ...] = (UltrabertConfig, ModernBertConfig)
+_FAMILIES: tuple[type[ModelConfig], ...] = (
+    UltrabertConfig,
+    ModernBertConfig,
+    Gemma2Config,
+    LlamaConfig,
+)
 
 
 def config_class(model_type: object) -> type[ModelConfig]:

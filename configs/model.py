@@ -53,6 +53,10 @@ class ModelConfig:
     default_theta: ClassVar[Mapping[str, float]]
     # Keys of earlier config files, and the fields that `_upgraded` derives from each.
     older_keys: ClassVar[Mapping[str, tuple[str, ...]]]
+    # These are fields in the families that can set them.
+    is_causal: ClassVar[bool] = False
+    attn_logit_softcapping: ClassVar[float | None] = None
+    final_logit_softcapping: ClassVar[float | None] = None
 
     vocab_size: Size
     hidden_size: Size
@@ -90,8 +94,7 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         if isinstance(self.rope_parameters, Mapping):
-            for key in sorted(self.rope_parameters.keys() - {SLIDING, FULL}):
-                raise UserError(f"rope_parameters is keyed by {SLIDING} and {FULL}, not by {key}.")
+            self._check_rope_keys(set(self.rope_parameters))
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if value is None and field.default_factory is not dataclasses.MISSING:
@@ -102,6 +105,7 @@ class ModelConfig:
                 self._set(field.name, checked(field.name, value, field.type))
         self._settle_heads()
         self._settle_layers()
+        self._settle_rope()
         self._settle_labels()
         if self.pad_token_id is not None and not -1 <= self.pad_token_id < self.vocab_size:
             raise UserError(
@@ -121,7 +125,7 @@ class ModelConfig:
             data["id2label"] = {index: label for label, index in label2id.items()}
 
         data = cls._upgraded(data)
-        for key in sorted(_UNSUPPORTED):
+        for key in sorted(_UNSUPPORTED.difference(cls._field_names())):
             if data.get(key):
                 raise UserError(f"The config sets {key}, which {cls.__name__} does not support.")
         if data.get("partial_rotary_factor") not in (None, 1):
@@ -162,6 +166,15 @@ class ModelConfig:
     def label2id(self) -> dict[str | int, int]:
         return {label: index for index, label in self.id2label.items()}
 
+    @property
+    def attention_scale(self) -> float:
+        """What the products of queries and keys are multiplied by."""
+        return self.head_dim**-0.5
+
+    def rope(self, layer_type: str) -> Mapping[str, Any]:
+        """The RoPE parameters of a layer of this type."""
+        return self.rope_parameters[layer_type]
+
     def window(self, layer_type: str) -> tuple[int | None, int | None]:
         """How far a token sees to its (left, right) in a layer of this type; None is no limit."""
         reach = self.sliding_window if layer_type == SLIDING else None
@@ -191,6 +204,10 @@ class ModelConfig:
         object.__setattr__(self, name, freeze(value))
 
     def _settle_heads(self) -> None:
+        if self.num_key_value_heads is None:
+            self._set("num_key_value_heads", self.num_attention_heads)
+        if self.head_dim is None:
+            self._set("head_dim", self.hidden_size // self.num_attention_heads)
         heads, kv_heads = self.num_attention_heads, self.num_key_value_heads
         if self.hidden_size % heads:
             raise UserError(
@@ -210,17 +227,22 @@ class ModelConfig:
                 f"layer_types has {len(self.layer_types)} entries, "
                 f"but num_hidden_layers is {self.num_hidden_layers}."
             )
+
+    def _check_rope_keys(self, keys: set[str]) -> None:
+        for key in sorted(keys - {SLIDING, FULL}):
+            raise UserError(f"rope_parameters is keyed by {SLIDING} and {FULL}, not by {key}.")
+
+    def _settle_rope(self) -> None:
+        given = self.rope_parameters
         ropes = {
-            kind: checked_rope(
-                f"rope_parameters.{kind}",
-                self.rope_parameters.get(kind, {}),
-                theta=self.default_theta[kind],
-                head_dim=self.head_dim,
-                max_length=self.max_position_embeddings,
-            )
+            kind: self._checked_rope(f"rope_parameters.{kind}", given.get(kind, {}), kind)
             for kind in (SLIDING, FULL)
         }
         self._set("rope_parameters", ropes)
+
+    def _checked_rope(self, name: str, given: Mapping[str, Any], kind: str) -> dict[str, Any]:
+        theta, limit = self.default_theta[kind], self.max_position_embeddings
+        return checked_rope(name, given, theta=theta, head_dim=self.head_dim, max_length=limit)
 
     def _settle_labels(self) -> None:
         count = self.num_labels or len(self.id2label) or 2

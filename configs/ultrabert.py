@@ -42,16 +42,11 @@ class UltrabertConfig(ModelConfig):
     def _default_layer_types(self) -> tuple[str, ...]:
         return _every_third_global(self.num_hidden_layers)
 
-    def _settle_heads(self) -> None:
-        self._set("num_key_value_heads", self.num_key_value_heads or self.num_attention_heads)
-        self._set("head_dim", self.head_dim or self.hidden_size // self.num_attention_heads)
-        super()._settle_heads()
-
-    def _settle_layers(self) -> None:
+    def _settle_rope(self) -> None:
         # In transformers the published bases stand in for an absent entry, not an incomplete one.
         published = {kind: {"rope_theta": theta} for kind, theta in _PUBLISHED_THETA.items()}
         self._set("rope_parameters", {**published, **self.rope_parameters})
-        super()._settle_layers()
+        super()._settle_rope()
 
     @classmethod
     def _upgraded(cls, data: dict[str, Any]) -> dict[str, Any]:

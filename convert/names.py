@@ -32,21 +32,39 @@ class NameTable:
         return self.aliases.get(name, name.removeprefix(prefix))
 
 
+_LLAMA_LAYER = {
+    "attention_norm": "input_layernorm",
+    "attention/q_proj": "self_attn.q_proj",
+    "attention/k_proj": "self_attn.k_proj",
+    "attention/v_proj": "self_attn.v_proj",
+    "attention/o_proj": "self_attn.o_proj",
+    "mlp_norm": "post_attention_layernorm",
+    "mlp/gate_proj": "mlp.gate_proj",
+    "mlp/up_proj": "mlp.up_proj",
+    "mlp/down_proj": "mlp.down_proj",
+}
+_LLAMA = NameTable(
+    prefixes=("model.",),
+    trunk={"embed_tokens": "embed_tokens", "norm": "norm"},
+    layer=_LLAMA_LAYER,
+    heads={"decoder": "lm_head", "classifier": "score"},
+)
+
 TABLES = {
+    "llama": _LLAMA,
+    "gemma2": dataclasses.replace(
+        _LLAMA,
+        layer={
+            **_LLAMA_LAYER,
+            "post_attention_norm": "post_attention_layernorm",
+            "mlp_norm": "pre_feedforward_layernorm",
+            "post_mlp_norm": "post_feedforward_layernorm",
+        },
+    ),
     "ultrabert": NameTable(
         prefixes=("ultrabert.", "model."),
         trunk={"embed_tokens": "embed_tokens", "norm": "norm"},
-        layer={
-            "attention_norm": "input_layernorm",
-            "attention/q_proj": "self_attn.q_proj",
-            "attention/k_proj": "self_attn.k_proj",
-            "attention/v_proj": "self_attn.v_proj",
-            "attention/o_proj": "self_attn.o_proj",
-            "mlp_norm": "post_attention_layernorm",
-            "mlp/gate_proj": "mlp.gate_proj",
-            "mlp/up_proj": "mlp.up_proj",
-            "mlp/down_proj": "mlp.down_proj",
-        },
+        layer=_LLAMA_LAYER,
         heads={
             "head/linear1": "head.linear1",
             "head/linear2": "head.linear2",

@@ -137,7 +137,7 @@ class PyTorchWeights:
 
 
 def _is_tied(head: str, shapes: Shapes) -> bool:
-    return head == "masked-lm" and "decoder/embedding" not in shapes
+    return head in ("masked-lm", "causal-lm") and "decoder/embedding" not in shapes
 
 
 def _gather(tensors: Mapping[str, Tensor], rule: _Rule, dtype: str | None) -> np.ndarray:

@@ -14,20 +14,15 @@ if TYPE_CHECKING:
     from flaxmodels.pipelines import *  # noqa: F403
     from flaxmodels.tokenizer import Tokenizer as Tokenizer
 
-_FAMILIES = ("ModernBert", "Ultrabert")
-_CLASSES = (
-    "Model",
-    "ForMaskedLM",
-    "ForSequenceClassification",
-    "ForTokenClassification",
-    "ForQuestionAnswering",
-)
+_COMMON = ("Model", "ForSequenceClassification", "ForTokenClassification")
+_ENCODER, _DECODER = (*_COMMON, "ForMaskedLM", "ForQuestionAnswering"), (*_COMMON, "ForCausalLM")
+_FAMILIES = {"Gemma2": _DECODER, "Llama": _DECODER, "ModernBert": _ENCODER, "Ultrabert": _ENCODER}
 _EXPORTS = {
     "configs": [f"{family}Config" for family in _FAMILIES],
     "configs.errors": ["UserError"],
     "loading": ["LoadedModel", "convert_checkpoint", "load"],
     "models": [
-        *(family + ending for family in _FAMILIES for ending in _CLASSES),
+        *(family + ending for family, endings in _FAMILIES.items() for ending in endings),
         "init_params",
         "layer_params",
     ],

@@ -14,6 +14,8 @@ from flaxmodels import models
 from flaxmodels.configs import config_from_dict
 
 FAMILIES = ("ultrabert", "modernbert")
+DECODERS = ("gemma2", "llama")
+ENCODER_HEADS = tuple(head for head in models.HEADS if head != "causal-lm")
 VOCAB_SIZE = 61
 
 # What a projection multiplies the size of its input by. 0.02 at a width of 768 is 0.55.
@@ -35,6 +37,17 @@ _FAMILY_SHAPE = {
         "cls_token_id": 1,
         "sep_token_id": 2,
     },
+    # The caps are low enough to bite, and the queries' scale is not that of the head size.
+    "gemma2": {
+        "num_hidden_layers": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 12,
+        "query_pre_attn_scalar": 6,
+        "sliding_window": 8,
+        "attn_logit_softcapping": 5.0,
+        "final_logit_softcapping": 4.0,
+    },
+    "llama": {"num_hidden_layers": 2, "num_key_value_heads": 2},
 }
 
 

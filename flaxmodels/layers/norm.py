@@ -13,16 +13,21 @@ from flaxmodels.normalisation import Normalisation
 
 
 class Norm(nn.Module):
-    """Normalises the last axis. `centred` makes it a layer norm, and otherwise it is RMS norm."""
+    """Normalises the last axis. `centred` makes it a layer norm, and otherwise it is RMS norm.
+
+    The result is multiplied by `scale_offset + scale`. Gemma stores its scales less 1.
+    """
 
     epsilon: float
     dtype: DTypeLike
     centred: bool = False
     use_bias: bool = False
+    scale_offset: float = 0.0
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
+        init = nn.initializers.constant(1 - self.scale_offset)
+        scale = self._with_offset(self.param("scale", init, x.shape[-1:]))
         bias = self.param("bias", nn.initializers.zeros, x.shape[-1:]) if self.use_bias else None
 
         # Only `x` is kept for the backward pass: the rest is cheaper to redo than to store.
@@ -45,8 +50,13 @@ class Norm(nn.Module):
         def on_rows(rows: list, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
             return add_and_norm(self._normalise, self.dtype, *rows, scale)
 
-        x, normed = on_own_rows(on_rows, [x, update], self.get_variable("params", "scale"))
+        scale = self._with_offset(self.get_variable("params", "scale"))
+        x, normed = on_own_rows(on_rows, [x, update], scale)
         return x, normed
+
+    @nn.nowrap
+    def _with_offset(self, scale: jax.Array) -> jax.Array:
+        return scale.astype(jnp.float32) + self.scale_offset if self.scale_offset else scale
 
     @nn.nowrap
     def _fits_kernel(self, x: jax.Array) -> bool:

@@ -47,7 +47,12 @@ class SelfAttention(nn.Module):
             constrain(y, "batch", "time", "heads", "head_dim") for y in (*turned, v_proj(x))
         )
 
-        options: dict[str, Any] = {"window": context.window, "segment_ids": context.segment_ids}
+        options: dict[str, Any] = {
+            "window": context.window,
+            "segment_ids": context.segment_ids,
+            "scale": config.attention_scale,
+            "soft_cap": config.attn_logit_softcapping,
+        }
         if config.attention_dropout and not context.deterministic:
             options["dropout_rate"] = config.attention_dropout
             options["dropout_rng"] = self.make_rng("dropout")

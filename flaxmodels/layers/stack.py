@@ -16,6 +16,7 @@ from flaxmodels.layers.paired import FUSED_PRODUCTS
 from flaxmodels.sharding import constrain
 
 _policies = jax.checkpoint_policies
+_SOWN = "intermediates"
 
 # What a layer keeps for the backward pass beside its input, from least to most.
 REMAT_POLICIES: dict[str, Callable[..., bool]] = {
@@ -40,7 +41,8 @@ def rematerialised(layer: type[nn.Module], remat: str | None) -> Any:
 class LayerStack(nn.Module):
     """Runs a layer for each of `layer_types`. Its parameters are a layer's, with a leading axis.
 
-    `new_layer` builds a module that maps (x, Context) to (x, Record).
+    `new_layer` builds a module that maps (x, Context) to (x, Record). What it sows into
+    "intermediates" comes out with a leading layer axis too.
     """
 
     new_layer: Callable[..., nn.Module]
@@ -64,12 +66,18 @@ class LayerStack(nn.Module):
         if self.has_rng("dropout"):
             rngs["dropout"] = jax.random.split(self.make_rng("dropout"), depth)
 
-        def step(layer_type: str, x: jax.Array, inputs: Any) -> tuple[jax.Array, Record]:
-            params, rngs = inputs
-            x, record = layer.apply({"params": params}, x, contexts[layer_type], rngs=rngs)
-            return constrain(x, "batch", "time", None), record  # type: ignore[return-value]
+        mutable = [_SOWN] if self.is_mutable_collection(_SOWN) else []
 
-        x, records = scan_layers(step, x, (params, rngs), self.layer_types, self.unroll)
+        def step(layer_type: str, x: jax.Array, inputs: Any) -> tuple[jax.Array, Any]:
+            params, rngs = inputs
+            (x, record), sown = layer.apply(
+                {"params": params}, x, contexts[layer_type], rngs=rngs, mutable=mutable
+            )
+            return constrain(x, "batch", "time", None), (record, sown.get(_SOWN, {}))
+
+        x, (records, sown) = scan_layers(step, x, (params, rngs), self.layer_types, self.unroll)
+        for name, stacked in sown.items():
+            self.put_variable(_SOWN, name, stacked)
         return x, [_pick(records, index) for index in range(depth)]
 
     def _initialise(self, layer: nn.Module, x: jax.Array, context: Context) -> None:

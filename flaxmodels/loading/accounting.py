@@ -27,7 +27,7 @@ def stored_head(weights: StoredWeights, config: ModelConfig, asked: str | None) 
             return head
         raise UserError(f"The checkpoint is a {architecture}, whose head is not supported.")
     fitting = []
-    for head in models.HEADS:
+    for head in models.family_heads(config):
         if not weights.survey(head, flat_shapes(config, head)).unknown:
             if head in (NO_HEAD, asked):
                 return head

@@ -10,8 +10,10 @@ from flaxmodels.layers.segments import segment_positions
 from flaxmodels.models.losses import IGNORED
 
 _PER_TOKEN = ("attention_mask", "position_ids", "segment_ids")
+_VOCABULARY_HEADS = ("masked-lm", "causal-lm")
 _TARGETS = {
     "masked-lm": ("labels",),
+    "causal-lm": ("labels",),
     "token-classification": ("labels",),
     "sequence-classification": ("labels",),
     "question-answering": ("start_positions", "end_positions"),
@@ -20,7 +22,7 @@ _TARGETS = {
 
 def max_length(config: ModelConfig) -> int:
     """The most tokens in a text. Dynamic RoPE scaling is made to go past the trained length."""
-    ropes = [config.rope_parameters[layer_type] for layer_type in set(config.layer_types)]
+    ropes = [config.rope(layer_type) for layer_type in set(config.layer_types)]
     stretch = max(rope["factor"] if rope["rope_type"] == "dynamic" else 1 for rope in ropes)
     return int(config.max_position_embeddings * stretch)
 
@@ -54,7 +56,7 @@ def checked(inputs: dict[str, Any], config: ModelConfig, head: str) -> dict[str,
     for name in arrays.keys() & ranges.keys():
         _check_range(name, arrays[name], ranges[name])
     if "labels" in arrays and _labels_are_classes(arrays["labels"], config, head):
-        classes = config.vocab_size if head == "masked-lm" else config.num_labels
+        classes = config.vocab_size if head in _VOCABULARY_HEADS else config.num_labels
         _check_range("labels", np.where(arrays["labels"] == IGNORED, 0, arrays["labels"]), classes)
     for name in arrays.keys() & _TARGETS["question-answering"]:
         _check_integers(name, arrays[name])
@@ -94,7 +96,7 @@ def _array(name: str, values: Any) -> np.ndarray:
 
 
 def _token_labels(head: str) -> tuple[str, ...]:
-    return ("labels",) if head in ("masked-lm", "token-classification") else ()
+    return ("labels",) if head in (*_VOCABULARY_HEADS, "token-classification") else ()
 
 
 def _labels_are_classes(labels: np.ndarray, config: ModelConfig, head: str) -> bool:

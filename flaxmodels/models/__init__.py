@@ -3,6 +3,18 @@
 from flaxmodels.configs import ModelConfig
 from flaxmodels.configs.errors import UserError
 from flaxmodels.models.encoder import Model
+from flaxmodels.models.gemma2 import (
+    Gemma2ForCausalLM,
+    Gemma2ForSequenceClassification,
+    Gemma2ForTokenClassification,
+    Gemma2Model,
+)
+from flaxmodels.models.llama import (
+    LlamaForCausalLM,
+    LlamaForSequenceClassification,
+    LlamaForTokenClassification,
+    LlamaModel,
+)
 from flaxmodels.models.modernbert import (
     ModernBertForMaskedLM,
     ModernBertForQuestionAnswering,
@@ -21,6 +33,14 @@ from flaxmodels.models.ultrabert import (
 
 __all__ = [
     "HEADS",
+    "Gemma2ForCausalLM",
+    "Gemma2ForSequenceClassification",
+    "Gemma2ForTokenClassification",
+    "Gemma2Model",
+    "LlamaForCausalLM",
+    "LlamaForSequenceClassification",
+    "LlamaForTokenClassification",
+    "LlamaModel",
     "Model",
     "ModernBertForMaskedLM",
     "ModernBertForQuestionAnswering",
@@ -32,6 +52,7 @@ __all__ = [
     "UltrabertForSequenceClassification",
     "UltrabertForTokenClassification",
     "UltrabertModel",
+    "family_heads",
     "head_of",
     "init_params",
     "layer_params",
@@ -43,6 +64,7 @@ __all__ = [
 HEADS = {
     "none": "Model",
     "masked-lm": "ForMaskedLM",
+    "causal-lm": "ForCausalLM",
     "sequence-classification": "ForSequenceClassification",
     "token-classification": "ForTokenClassification",
     "question-answering": "ForQuestionAnswering",
@@ -63,6 +85,18 @@ _CLASSES: dict[str, tuple[type[Model], ...]] = {
         ModernBertForTokenClassification,
         ModernBertForQuestionAnswering,
     ),
+    "gemma2": (
+        Gemma2Model,
+        Gemma2ForCausalLM,
+        Gemma2ForSequenceClassification,
+        Gemma2ForTokenClassification,
+    ),
+    "llama": (
+        LlamaModel,
+        LlamaForCausalLM,
+        LlamaForSequenceClassification,
+        LlamaForTokenClassification,
+    ),
 }
 
 
@@ -71,9 +105,16 @@ def head_of(class_name: str) -> str | None:
     return next((head for head, ending in HEADS.items() if class_name.endswith(ending)), None)
 
 
+def family_heads(config: ModelConfig) -> dict[str, type[Model]]:
+    """The heads that the config's family has, each with its class."""
+    return {str(head_of(cls.__name__)): cls for cls in _CLASSES[config.model_type]}
+
+
 def model_class(config: ModelConfig, head: str) -> type[Model]:
     """The class of the config's family that has the named head."""
-    classes = {head_of(cls.__name__): cls for cls in _CLASSES[config.model_type]}
+    classes = family_heads(config)
     if head not in classes:
-        raise UserError(f"head is one of {', '.join(map(str, classes))}, not {head!r}.")
+        raise UserError(
+            f"For {config.model_type}, head is one of {', '.join(classes)}, not {head!r}."
+        )
     return classes[head]

@@ -94,6 +94,10 @@ class Encoder(Model):
             hidden_states = tuple(state.astype(x.dtype) for state in (first, *states[:-1], x))
         return BaseModelOutput(x, hidden_states, attentions if output_attentions else None)
 
+    def embed(self, ids: jax.Array) -> jax.Array:
+        """What `inputs_embeds` stands in for."""
+        return self.embed_tokens(ids)
+
     def prepare(self, x: jax.Array, deterministic: bool) -> jax.Array:
         """What lies between the embeddings and the first layer."""
         return x
@@ -118,7 +122,7 @@ class Encoder(Model):
         ids = jnp.asarray(input_ids)
         if ids.ndim != 2 or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
             raise UserError(f"input_ids must be integers [batch, time], not {jax.typeof(ids)}.")
-        return self.embed_tokens(ids)
+        return self.embed(ids)
 
     def _contexts(
         self,
@@ -145,7 +149,7 @@ class Encoder(Model):
             return segment_lengths(positions, numbers)
 
         def context(layer_type: str) -> Context:
-            rope, limit = config.rope_parameters[layer_type], config.max_position_embeddings
+            rope, limit = config.rope(layer_type), config.max_position_embeddings
             tables = rotation(rope, config.head_dim, limit, positions, text_lengths)
             return Context(tables, numbers, config.window(layer_type), self.attention, **flags)
 

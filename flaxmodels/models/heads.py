@@ -54,12 +54,17 @@ class TokenClassifier(TaskModel):
         return LogitsOutput(loss, logits, encoded.hidden_states, encoded.attentions)
 
 
-class MaskedLM(TokenClassifier):
-    """A token classifier whose classes are the vocabulary."""
+class VocabularyHead(TaskModel):
+    """Predicts tokens, through the embedding if it is tied and under any soft-cap."""
 
     def predict(self, hidden: jax.Array, deterministic: bool = True) -> jax.Array:
         tied = self.model.embed_tokens.embedding if self.config.tie_word_embeddings else None
-        return self.decoder(self.head(hidden), tied)
+        logits, cap = self.decoder(self.head(hidden), tied), self.config.final_logit_softcapping
+        return logits if cap is None else cap * jnp.tanh(logits / cap)
+
+
+class MaskedLM(VocabularyHead, TokenClassifier):
+    """A token classifier whose classes are the vocabulary."""
 
 
 class SequenceClassifier(TaskModel):
@@ -77,13 +82,17 @@ class SequenceClassifier(TaskModel):
         encoded = self.model(input_ids, attention_mask, **inputs)
         hidden = encoded.last_hidden_state
         texts = attention_mask, inputs.get("segment_ids"), num_segments
-        pooled = pool(hidden, self.config.classifier_pooling, *texts)
+        pooled = self.pooled(hidden, input_ids, *texts)
         logits = self.predict(pooled, inputs.get("deterministic", True))
         loss = None
         if labels is not None:
             real = pool(jnp.ones_like(hidden[..., :1]), "cls", *texts)[..., 0] > 0
             loss = sequence_loss(logits, labels, real, self.config.problem_type)
         return LogitsOutput(loss, logits, encoded.hidden_states, encoded.attentions)
+
+    def pooled(self, hidden: jax.Array, input_ids: ArrayLike | None, *texts: Any) -> jax.Array:
+        """The vector that the head reads for each text. `texts` are `pool`'s last arguments."""
+        return pool(hidden, self.config.classifier_pooling, *texts)
 
 
 class SpanExtractor(TaskModel):

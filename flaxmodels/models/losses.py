@@ -23,6 +23,13 @@ def cross_entropy(logits: jax.Array, labels: ArrayLike, real: ArrayLike = True) 
     return _mean(jnp.where(targets < 0, jnp.nan, losses)[..., 0], counted)
 
 
+def next_token_labels(labels: ArrayLike, numbers: jax.Array) -> jax.Array:
+    """For each token, the next one's label if both are of one text in `numbers` [batch, time]."""
+    continues = (numbers[:, 1:] == numbers[:, :-1]) & (numbers[:, 1:] != 0)
+    shifted = jnp.where(continues, _shaped(labels, numbers.shape)[:, 1:], IGNORED)
+    return jnp.pad(shifted, ((0, 0), (0, 1)), constant_values=IGNORED)
+
+
 def sequence_loss(
     logits: jax.Array, labels: ArrayLike, real: jax.Array, problem_type: str | None
 ) -> jax.Array:

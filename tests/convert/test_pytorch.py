@@ -11,9 +11,15 @@ from safetensors.numpy import load_file, save_file
 
 import flaxmodels as fm
 from flaxmodels.convert import tensors
-from flaxmodels.models import HEADS
 from tests.checkpoints import assert_same_params, edit_json, torch_folder
-from tests.helpers import FAMILIES, assert_close, tiny_batch, tiny_torch_model, torch_model
+from tests.helpers import (
+    ENCODER_HEADS,
+    FAMILIES,
+    assert_close,
+    tiny_batch,
+    tiny_torch_model,
+    torch_model,
+)
 
 torch = pytest.importorskip("torch")
 
@@ -47,7 +53,7 @@ def edit_tensors(folder, edit):
     save_file(edit(stored) or stored, folder / "model.safetensors")
 
 
-@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("head", ENCODER_HEADS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_import_then_export_is_identical_and_transformers_loads_it(tmp_path, family, head):
     model = torch_folder(tmp_path / "in", family, head, **BIASES[family])

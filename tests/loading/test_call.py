@@ -6,9 +6,8 @@ import pytest
 from jax.sharding import PartitionSpec
 
 import flaxmodels as fm
-from flaxmodels.models import HEADS
 from tests.checkpoints import assert_same_params, counting_compilations, tiny_loaded
-from tests.helpers import assert_close, tiny_batch
+from tests.helpers import ENCODER_HEADS, assert_close, tiny_batch
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -33,7 +32,7 @@ def model():
     return tiny_loaded(max_position_embeddings=64)
 
 
-@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("head", ENCODER_HEADS)
 def test_padding_to_a_bucket_changes_no_output(head):
     m = tiny_loaded(head=head, num_hidden_layers=1, classifier_pooling="mean")
     inputs = {"input_ids": IDS, **TARGETS[head]}

@@ -8,8 +8,8 @@ import pytest
 
 import flaxmodels as fm
 from flaxmodels.configs import config_from_dict
-from flaxmodels.models import HEADS, UltrabertModel, param_shapes
-from tests.helpers import assert_close, torch_model
+from flaxmodels.models import UltrabertModel, param_shapes
+from tests.helpers import ENCODER_HEADS, assert_close, torch_model
 
 
 @pytest.fixture
@@ -29,7 +29,10 @@ def test_32768_tokens_need_under_3_gb_of_arrays(settings):
 
 @pytest.mark.parametrize(
     "head",
-    [pytest.param(head, marks=[] if head == "masked-lm" else pytest.mark.slow) for head in HEADS],
+    [
+        pytest.param(head, marks=[] if head == "masked-lm" else pytest.mark.slow)
+        for head in ENCODER_HEADS
+    ],
 )
 def test_the_published_150m_shape(head, settings):
     torch = pytest.importorskip("torch")

@@ -1,0 +1,67 @@
+"""Gemma 2 (arXiv 2408.00118): local and global layers in turn, each sublayer normed twice."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from flaxmodels.configs import Gemma2Config
+from flaxmodels.layers.context import Context, Record
+from flaxmodels.layers.linear import Embed
+from flaxmodels.layers.mlp import GatedMLP
+from flaxmodels.layers.norm import Norm
+from flaxmodels.layers.self_attention import SelfAttention
+from flaxmodels.layers.stack import LayerStack, rematerialised
+from flaxmodels.models import decoder_heads
+from flaxmodels.models.encoder import Encoder
+
+
+class Gemma2Layer(nn.Module):
+    config: Gemma2Config
+    dtype: DTypeLike
+
+    @nn.compact
+    def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, Record]:
+        config, init = self.config, nn.initializers.normal(self.config.initializer_range)
+        norm = functools.partial(Norm, config.rms_norm_eps, scale_offset=1.0)
+        attention = SelfAttention(config, self.dtype, init, init, name="attention")
+        mlp = GatedMLP(config, self.dtype, init, init, config.hidden_activation, name="mlp")
+
+        x, normed = norm(self.dtype, name="attention_norm").on_stream(x, None, context)
+        mixed, weights = attention(normed, context)
+        mixed = norm(jnp.float32, name="post_attention_norm")(mixed)
+        x, normed = norm(self.dtype, name="mlp_norm").on_stream(x, mixed, context)
+        x += norm(jnp.float32, name="post_mlp_norm")(mlp(normed, context))
+        return x, context.record(x, weights)
+
+
+class Gemma2Model(Encoder):
+    config: Gemma2Config
+
+    def setup(self) -> None:
+        config = self.config
+        shape = config.vocab_size, config.hidden_size
+        layer = functools.partial(rematerialised(Gemma2Layer, self.remat), config, self.dtype)
+        init = nn.initializers.normal(config.initializer_range)
+        self.embed_tokens = Embed(shape, init, config.pad_token_id)
+        self.layers = LayerStack(layer, config.layer_types, self.unroll)
+        self.norm = Norm(config.rms_norm_eps, self.dtype, scale_offset=1.0)
+
+    def embed(self, ids: jax.Array) -> jax.Array:
+        # The published models were trained with this factor rounded: 59.75, not 59.87, for 9B.
+        factor = float(jnp.dtype(self.dtype).type(self.config.hidden_size**0.5))
+        return self.embed_tokens(ids).astype(jnp.float32) * factor
+
+
+class Gemma2ForCausalLM(decoder_heads.CausalLM):
+    transformer = Gemma2Model
+
+
+class Gemma2ForSequenceClassification(decoder_heads.LastTokenClassifier):
+    transformer = Gemma2Model
+
+
+class Gemma2ForTokenClassification(decoder_heads.EachTokenClassifier):
+    transformer = Gemma2Model
