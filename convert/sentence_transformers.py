@@ -40,6 +40,7 @@ class EmbeddingConfig:
     max_seq_length: Size | None = None
     do_lower_case: bool = False
     truncate_dim: Size | None = None
+    similarity_fn_name: str = "cosine"
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -96,6 +97,7 @@ def embedding_config(files: Mapping[str, bytes]) -> EmbeddingConfig:
         max_seq_length=encoder.get("max_seq_length"),
         do_lower_case=encoder.get("do_lower_case", False),
         truncate_dim=model.get("truncate_dim"),
+        similarity_fn_name=model.get("similarity_fn_name") or "cosine",
     )
 
 

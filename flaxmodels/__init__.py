@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from flaxmodels.configs import *  # noqa: F403
     from flaxmodels.configs.errors import UserError as UserError
+    from flaxmodels.evaluation import evaluate as evaluate
+    from flaxmodels.evaluation.verification import verify as verify
     from flaxmodels.loading import *  # noqa: F403
     from flaxmodels.models import *  # noqa: F403
     from flaxmodels.pipelines import *  # noqa: F403
@@ -20,6 +22,8 @@ _FAMILIES = {"Gemma2": _DECODER, "Llama": _DECODER, "ModernBert": _ENCODER, "Ult
 _EXPORTS = {
     "configs": [f"{family}Config" for family in _FAMILIES],
     "configs.errors": ["UserError"],
+    "evaluation": ["evaluate"],
+    "evaluation.verification": ["verify"],
     "loading": ["LoadedModel", "convert_checkpoint", "load"],
     "models": [
         *(family + ending for family, endings in _FAMILIES.items() for ending in endings),

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import flaxmodels
-from flaxmodels.cli import convert, doctor, pipelines, train
+from flaxmodels.cli import convert, doctor, evaluation, pipelines, train
 from flaxmodels.cli.output import printable
 
 app = typer.Typer(
@@ -23,6 +23,8 @@ app = typer.Typer(
 app.command()(pipelines.fill_mask)
 app.command()(pipelines.embed)
 app.command()(convert.convert)
+app.command()(evaluation.verify)
+app.command("eval")(evaluation.evaluate)
 app.command()(doctor.doctor)
 app.command()(train.tokenize)
 app.command()(train.train)

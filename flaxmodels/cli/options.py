@@ -12,3 +12,5 @@ Dtype = Annotated[
 ]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier result.")]
+Quantize = Annotated[str | None, typer.Option(help="int8 or int4: the weights, as they load.")]
+Attention = Annotated[str | None, typer.Option(help="The attention back end; by default auto.")]

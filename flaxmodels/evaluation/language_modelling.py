@@ -1,0 +1,164 @@
+"""How well a model predicts text: `perplexity` for causal models, and `mlm` for masked ones."""
+
+import math
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from flaxmodels import readers
+from flaxmodels.configs.errors import UserError
+from flaxmodels.evaluation.log_probs import Answer, LogProbs, Probe
+from flaxmodels.evaluation.task import Data, Scores, Task, with_split
+from flaxmodels.loading import LoadedModel
+from flaxmodels.tokenizer import Tokenizer
+
+_CAUSAL_LENGTH, _MASKED_LENGTH = 2048, 512
+_TEXTS_AT_ONCE = 1024
+
+
+class _TextTask(Task):
+    def __init__(self, data: Data, split: str | None, columns: Mapping[str, str] | None) -> None:
+        data = with_split(data, split)
+        self.files = readers.source_files(data, split="test")
+        self.texts = [each.text for each in readers.read_texts(data, split="test", columns=columns)]
+
+    def _tokens(self, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+        """Each text's ids, without the special tokens that frame it."""
+        for first in range(0, len(self.texts), _TEXTS_AT_ONCE):
+            texts = self.texts[first : first + _TEXTS_AT_ONCE]
+            for ids in tokenizer.encode_batch(texts, add_special_tokens=False):
+                yield np.array(ids, np.int32)
+
+
+class Perplexity(_TextTask):
+    """Next-token loss, in windows of `max_length` tokens that begin `stride` tokens apart."""
+
+    head = "causal-lm"
+
+    def __init__(
+        self,
+        data: Data,
+        *,
+        split: str | None = None,
+        columns: Mapping[str, str] | None = None,
+        max_length: int | None = None,
+        stride: int | None = None,
+    ) -> None:
+        super().__init__(data, split, columns)
+        self.max_length, self.stride = max_length, stride
+
+    def score(
+        self, model: LoadedModel, batch_tokens: int | None = None, progress: bool | None = None
+    ) -> Scores:
+        self.check(model)
+        if not model.config.is_causal:
+            raise UserError("This model sees the tokens that follow, so it has no perplexity.")
+        scorer = LogProbs(model, batch_tokens)
+        length, (bos, _) = scorer.window(self.max_length, _CAUSAL_LENGTH), _frame(scorer.tokenizer)
+        if length < max(len(bos), 1) + 1:
+            raise UserError(f"max_length={length} leaves no token to predict.")
+        if self.stride is not None and not 1 <= self.stride <= length:
+            raise UserError(f"stride must be from 1 to max_length, {length}, not {self.stride}.")
+        stride = min(self.stride or length, length - len(bos))
+        probes = [
+            probe
+            for ids in self._tokens(scorer.tokenizer)
+            for probe in causal_probes(ids, bos, length, stride)
+        ]
+        loss, _, tokens = _means(scorer(probes, progress))
+        return Scores(
+            {"perplexity": float(np.exp(loss)), "loss": loss},
+            {"texts": len(self.texts), "tokens": tokens},
+            {"max_length": length, "stride": stride},
+        )
+
+
+class MaskedLoss(_TextTask):
+    """Loss and accuracy at the tokens that a seeded draw replaces with the mask token."""
+
+    head = "masked-lm"
+
+    def __init__(
+        self,
+        data: Data,
+        *,
+        split: str | None = None,
+        columns: Mapping[str, str] | None = None,
+        max_length: int | None = None,
+        mask_ratio: float = 0.15,
+        seed: int = 0,
+    ) -> None:
+        if not 0 < mask_ratio <= 1:
+            raise UserError(f"mask_ratio must be above 0 and at most 1, not {mask_ratio}.")
+        if seed < 0:
+            raise UserError(f"seed must not be negative, but is {seed}.")
+        super().__init__(data, split, columns)
+        self.max_length, self.mask_ratio, self.seed = max_length, mask_ratio, seed
+
+    def score(
+        self, model: LoadedModel, batch_tokens: int | None = None, progress: bool | None = None
+    ) -> Scores:
+        self.check(model)
+        scorer = LogProbs(model, batch_tokens)
+        length = scorer.window(self.max_length, _MASKED_LENGTH)
+        probes = list(self.probes(scorer.tokenizer, length))
+        loss, accuracy, tokens = _means(scorer(probes, progress))
+        return Scores(
+            {"loss": loss, "accuracy": accuracy},
+            {"texts": len(self.texts), "tokens": tokens},
+            {"max_length": length, "mask_ratio": self.mask_ratio, "seed": self.seed},
+        )
+
+    def probes(self, tokenizer: Tokenizer, length: int) -> Iterator[Probe]:
+        """Each text in masked pieces of at most `length` tokens, special tokens included."""
+        if tokenizer.mask_token_id is None:
+            raise UserError("The model's tokenizer has no mask token.")
+        (before, after), special = _frame(tokenizer), tokenizer.all_special_ids
+        if (room := length - len(before) - len(after)) < 1:
+            raise UserError(f"max_length={length} leaves no room beside the special tokens.")
+        for ids in self._tokens(tokenizer):
+            for start in range(0, len(ids), room):
+                row = np.concatenate([before, ids[start : start + room], after])
+                ordinary = np.flatnonzero(~np.isin(row, special))
+                # A piece seeds its own draw, so its masks do not depend on where it comes.
+                rng = np.random.default_rng([self.seed, zlib.crc32(row.astype("<i4"))])
+                count = max(round(self.mask_ratio * len(ordinary)), 1)
+                positions = ordinary[rng.random(len(ordinary)).argsort()[:count]]
+                targets = row[positions]
+                row[positions] = tokenizer.mask_token_id
+                yield Probe(row, positions, targets)
+
+
+def causal_probes(ids: np.ndarray, bos: np.ndarray, length: int, stride: int) -> Iterator[Probe]:
+    """Windows over a text, each led by `bos`. A token is scored in the first window that has it.
+
+    With nothing before it in that window, it is not scored.
+    """
+    if len(bos) and np.array_equal(ids[: len(bos)], bos):
+        ids = ids[len(bos) :]
+    seen = 0
+    for start in range(0, len(ids), stride):
+        stop = min(start + length - len(bos), len(ids))
+        row = np.concatenate([bos, ids[start:stop]])
+        if (first := max(len(row) - (stop - seen), 1)) < len(row):
+            yield Probe(row[:-1], np.arange(first - 1, len(row) - 1, dtype=np.int32), row[first:])
+        if (seen := stop) == len(ids):
+            return
+
+
+def _frame(tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
+    """The special tokens that the tokenizer puts before and after a text."""
+    bare = tokenizer.encode("a", add_special_tokens=False)
+    framed = np.array(tokenizer.encode("a"), np.int32)
+    start = framed.tolist().index(bare[0])
+    return framed[:start], framed[start + len(bare) :]
+
+
+def _means(answers: Sequence[Answer]) -> tuple[float, float, int]:
+    """The loss and the accuracy over all targets, and their number."""
+    tokens = sum(len(answer.log_probs) for answer in answers)
+    if not tokens:
+        raise UserError("The texts are too short: they have no token to predict.")
+    loss = -math.fsum(answer.log_probs.sum(dtype=np.float64) for answer in answers)
+    return loss / tokens, sum(int(answer.is_top.sum()) for answer in answers) / tokens, tokens

@@ -1,0 +1,124 @@
+"""The log-probabilities that a language model gives to chosen tokens at chosen positions."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from flaxmodels import sharding
+from flaxmodels.buckets import power_of_two
+from flaxmodels.configs.errors import UserError
+from flaxmodels.inference import jit_inference
+from flaxmodels.loading.loaded_model import to_host
+from flaxmodels.models import Model
+from flaxmodels.pipelines.base import Pipeline, encode
+from flaxmodels.pipelines.packing import Batch, pack
+from flaxmodels.pipelines.progress import progress_bar
+
+# Positions whose logits a device holds at once: enough to repay reading the output projection.
+_CPU_CHUNK, _ACCELERATOR_CHUNK = 256, 512
+
+
+class Probe(NamedTuple):
+    """Asks how likely `targets[i]` is under the model's output at `positions[i]` of `input_ids`."""
+
+    input_ids: np.ndarray
+    positions: np.ndarray
+    targets: np.ndarray
+
+
+class Answer(NamedTuple):
+    """For each target: its log-probability, and whether no token is likelier."""
+
+    log_probs: np.ndarray
+    is_top: np.ndarray
+
+
+class LogProbs(Pipeline):
+    """Answers probes with a masked or a causal language model."""
+
+    def window(self, asked: int | None, default: int | None = None) -> int:
+        """The most tokens in a probe, if the model can take what is asked."""
+        return self._limit(asked, default)
+
+    def __call__(self, probes: Sequence[Probe], progress: bool | None = None) -> list[Answer]:
+        """An answer for each probe, in order."""
+        vocabulary = self.model.config.vocab_size
+        for probe in probes:
+            if (token := max(probe.input_ids.max(), probe.targets.max(initial=0))) >= vocabulary:
+                raise UserError(
+                    f"A text has token {token}, but the model knows only {vocabulary}. "
+                    "The tokenizer is another model's."
+                )
+        batches = pack([probe.input_ids for probe in probes], self.batch_tokens, self._shards)
+        launched = (self._launch(batch, probes) for batch in batches)
+        answers: dict[int, Answer] = {}
+        with progress_bar(len(probes), progress) as advance:
+            # A batch is awaited once the next one is under way.
+            for wait, _ in itertools.pairwise(itertools.chain(launched, [dict])):
+                answers |= (finished := wait())
+                advance(len(finished))
+        return [answers[index] for index in range(len(probes))]
+
+    def _launch(self, batch: Batch, probes: Sequence[Probe]) -> Callable[[], dict[int, Answer]]:
+        """Each device lists the targets in its own rows, so that no hidden state has to travel."""
+        rows, length = batch.input_ids.shape
+        rows_each, counts = rows // self._shards, [0] * self._shards
+        spans = {}
+        for at in batch.places:
+            shard, size = at.row // rows_each, len(probes[at.text].targets)
+            spans[at.text] = np.s_[shard, counts[shard] : counts[shard] + size]
+            counts[shard] += size
+        room = power_of_two(max(rows_each * length, *counts))
+        positions, targets = np.zeros((2, self._shards, room), np.int32)
+        for at in batch.places:
+            probe, start = probes[at.text], at.row % rows_each * length + at.start
+            positions[spans[at.text]] = start + probe.positions
+            targets[spans[at.text]] = probe.targets
+
+        chunk = min(room, _CPU_CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK)
+        inputs = batch.input_ids, batch.segment_ids, positions, targets, -(-max(counts) // chunk)
+        with self.model.under_mesh():
+            results = _answer(self.model.model, chunk, self.model.params, *inputs)
+
+        def wait() -> dict[int, Answer]:
+            log_probs, is_top = map(to_host, results)
+            return {text: Answer(log_probs[span], is_top[span]) for text, span in spans.items()}
+
+        return wait
+
+
+@functools.partial(jit_inference, static_argnums=(0, 1))
+def _answer(
+    model: Model,
+    chunk: int,
+    params: Any,
+    input_ids: jax.Array,
+    segment_ids: jax.Array,
+    positions: jax.Array,
+    targets: jax.Array,
+    chunks: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """An `Answer`'s fields [shards, room], filled in for the first `chunks` chunks."""
+    hidden = encode(model, params, input_ids, segment_ids)
+    hidden = hidden.reshape(len(positions), -1, hidden.shape[-1])
+
+    def step(index: jax.Array, results: Any) -> Any:
+        at, wanted = (
+            jax.lax.dynamic_slice_in_dim(x, index * chunk, chunk, 1)[..., None]
+            for x in (positions, targets)
+        )
+        states = sharding.constrain(jnp.take_along_axis(hidden, at, 1), "batch", None, None)
+        logits: Any = model.apply({"params": params}, states, method="predict")
+        top = logits.max(-1, keepdims=True)
+        below_top = (jnp.take_along_axis(logits, wanted, 2) - top)[..., 0]
+        found = below_top - jnp.log(jnp.exp(logits - top).sum(-1)), below_top == 0
+        write = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=1)
+        return jax.tree.map(lambda old, new: write(old, new, index * chunk), results, found)
+
+    empty = jnp.zeros(targets.shape, jnp.float32), jnp.zeros(targets.shape, bool)
+    return jax.lax.fori_loop(0, chunks, step, empty)

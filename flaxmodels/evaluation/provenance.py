@@ -1,0 +1,78 @@
+"""What a score was measured on: the model's revision and the data's hash."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+
+from flaxmodels.convert.folders import CONFIG, HUB_OPTIONS, Folder, HubFolder, open_folder
+from flaxmodels.loading import LoadedModel
+from flaxmodels.loading.loaded_model import to_host
+
+_BLOCK_BYTES = 64 << 20
+
+
+def model_name(source: Any) -> str:
+    if isinstance(source, LoadedModel):
+        return type(source.model).__name__
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else "state dict"
+
+
+def hub_commit(source: Any, options: dict[str, Any]) -> str | None:
+    """The commit that a hub id stands for now. It fails early for a source that is not there."""
+    if not isinstance(source, str | os.PathLike):
+        return None
+    return folder_commit(open_folder(source, **hub_options(options)))
+
+
+def hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: options[key] for key in HUB_OPTIONS if key in options}
+
+
+def folder_commit(folder: Folder) -> str | None:
+    return folder.path(CONFIG).parent.name if isinstance(folder, HubFolder) else None
+
+
+def precision(model: LoadedModel) -> dict[str, str | None]:
+    return {"dtype": np.dtype(model.model.dtype).name, "quantize": None}
+
+
+def plain(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that are not on record otherwise, as JSON holds them. A token is a secret."""
+    hidden = {*HUB_OPTIONS, "dtype", "quantize", "mesh"}
+    kept = {name: x for name, x in options.items() if name not in hidden and x is not None}
+    return json.loads(json.dumps(kept, default=str))
+
+
+def weights_hash(model: LoadedModel) -> str:
+    """Stands in for a commit. It is the same for every format and mesh that the weights are in."""
+    digest = hashlib.sha256()
+    for leaf in jax.tree.leaves(model.params):
+        for block in _blocks(leaf):
+            digest.update(np.ascontiguousarray(block).view(np.uint8))
+    return f"sha256:{digest.hexdigest()}"
+
+
+def _blocks(array: Any) -> Iterator[np.ndarray]:
+    if jax.default_backend() == "cpu":
+        yield to_host(array)
+        return
+    # An array keeps its copy on the host for good, so only passing slices are fetched.
+    step = max(len(array) * _BLOCK_BYTES // array.nbytes, 1)
+    for start in range(0, len(array), step):
+        yield to_host(array[start : start + step])
+
+
+def data_hash(files: Iterable[os.PathLike[str]]) -> str:
+    """What `cat FILES | sha256sum` prints."""
+    digest = hashlib.sha256()
+    for path in files:
+        with epath.Path(path).open("rb") as file:
+            while block := file.read(_BLOCK_BYTES):
+                digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,187 @@
+"""Retrieval in BEIR's layout, over a corpus of any size.
+
+The metrics depend only on where the relevant documents rank. So these are embedded first, and the
+rest of the corpus streams past and is counted where it comes ahead of one. Nothing else is kept.
+"""
+
+import collections
+import itertools
+import logging
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from flaxmodels import readers
+from flaxmodels.configs.errors import UserError
+from flaxmodels.evaluation.task import Data, Scores, Task, with_split
+from flaxmodels.evaluation.vectors import Embedder
+from flaxmodels.loading import LoadedModel
+
+logger = logging.getLogger(__name__)
+
+Qrels = Mapping[str, Mapping[str, int]]
+
+_DOCUMENT_PROMPTS = ("document", "passage", "corpus")
+# Documents are ranked in blocks that make at most so many comparisons.
+_COMPARISONS, _LARGEST_BLOCK = 2**24, 1024
+
+
+class Retrieval(Task):
+    def __init__(
+        self,
+        data: Data,
+        *,
+        split: str | None = None,
+        max_length: int | None = None,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        document_prompt: str | None = None,
+    ) -> None:
+        self.beir = beir = readers.read_beir(with_split(data, split))
+        self.files, self.max_length = beir.files, max_length
+        self.prompt_name = prompt_name or ("query" if prompt is None else None)
+        self.prompt, self.document_prompt = prompt, document_prompt
+
+        wanted = {doc for row in beir.qrels.values() for doc, gain in row.items() if gain > 0}
+        self.documents = 0
+        self.relevant: dict[str, str] = {}
+        # ArguAna and Quora have their queries in the corpus, and a query is no answer to itself.
+        self.queries_in_corpus: set[str] = set()
+        for document in beir.corpus():
+            self.documents += 1
+            if document.id in wanted:
+                self.relevant[document.id] = document.full_text
+            query = beir.queries.get(document.id)
+            if query and query.strip() == document.text.strip():
+                self.queries_in_corpus.add(document.id)
+        if not self.relevant:
+            raise UserError(f"No document that the qrels call relevant is in the corpus of {data}.")
+        if missing := sorted(wanted - self.relevant.keys()):
+            logger.warning(
+                f"The corpus lacks {len(missing)} relevant documents, such as {missing[0]!r}. "
+                "They count as not found."
+            )
+
+    def score(
+        self, model: LoadedModel, batch_tokens: int | None = None, progress: bool | None = None
+    ) -> Scores:
+        embedder = Embedder(model, batch_tokens, self.max_length)
+        prompt = embedder.prompt(self.prompt_name, self.prompt)
+        if (document_prompt := self.document_prompt) is None:
+            own = map(embedder.config.prompts.get, _DOCUMENT_PROMPTS)
+            document_prompt = next(filter(None, own), "")
+        ranks = self.ranks(embedder, prompt, document_prompt, progress)
+        return Scores(
+            ranking_metrics(self.beir.qrels, ranks),
+            {"queries": len(self.beir.qrels), "documents": self.documents},
+            embedder.settings | {"prompt": prompt, "document_prompt": document_prompt},
+        )
+
+    def ranks(
+        self, embedder: Embedder, prompt: str, document_prompt: str, progress: bool | None
+    ) -> dict[tuple[str, str], int]:
+        """The rank, from 1, of each relevant document in the corpus, by (query id, document id)."""
+        queries = dict(sorted(self.beir.queries.items()))
+        query_vectors = embedder.vectors(queries.values(), prompt, progress)
+        by_query = dict(zip(queries, query_vectors, strict=True))
+
+        # A copy of a relevant text shares its vector, so that rounding cannot part the two.
+        texts = sorted(set(self.relevant.values()))
+        copies: dict[str, list[str]] = {text: [] for text in texts}
+        waiting: collections.deque[str] = collections.deque()
+
+        def stream() -> Iterator[str]:
+            yield from texts
+            for document in self.beir.corpus():
+                if (text := document.full_text) in copies:
+                    copies[text].append(document.id)
+                else:
+                    waiting.append(document.id)
+                    yield text
+
+        vectors = embedder.vectors(stream(), document_prompt, progress)
+        by_text = dict(zip(texts, vectors, strict=False))
+        judgements = [
+            _Judgement(query, document, self.relevant[document])
+            for query, row in self.beir.qrels.items()
+            for document, gain in row.items()
+            if gain > 0 and document in self.relevant
+        ]
+        tally = _Tally(embedder, judgements, by_query, by_text, self.queries_in_corpus)
+        tally.count(_Candidate(waiting.popleft(), vector, None) for vector in vectors)
+        tally.count(_Candidate(id, by_text[text], text) for text in texts for id in copies[text])
+        return {each[:2]: int(n) + 1 for each, n in zip(judgements, tally.ahead, strict=True)}
+
+
+class _Judgement(NamedTuple):
+    query: str
+    document: str
+    text: str
+
+
+class _Candidate(NamedTuple):
+    id: str
+    vector: np.ndarray
+    text: str | None  # Given if it is that of a relevant document.
+
+
+class _Tally:
+    """For each judgement, how many documents come `ahead` of its own for its query."""
+
+    def __init__(
+        self,
+        embedder: Embedder,
+        judgements: Sequence[_Judgement],
+        by_query: Mapping[str, np.ndarray],
+        by_text: Mapping[str, np.ndarray],
+        queries_in_corpus: set[str],
+    ) -> None:
+        self._embedder, self._judgements = embedder, judgements
+        self._queries = np.stack(list(by_query.values()))
+        rows = {query: row for row, query in enumerate(by_query)}
+        self._rows = np.array([rows[each.query] for each in judgements])
+        own = [embedder.paired(by_query[each.query], by_text[each.text]) for each in judgements]
+        self._own = np.array(own)[:, None]
+        relevant = {each.query for each in judgements if each.query == each.document}
+        self._own_rows = {query: rows[query] for query in queries_in_corpus - relevant}
+        self._by_text = collections.defaultdict(list)
+        for index, each in enumerate(judgements):
+            self._by_text[each.text].append(index)
+        self.ahead = np.zeros(len(judgements), np.int64)
+
+    def count(self, candidates: Iterator[_Candidate]) -> None:
+        size = min(_COMPARISONS // len(self._rows) + 1, _LARGEST_BLOCK)
+        while block := list(itertools.islice(candidates, size)):
+            vectors = np.stack([each.vector for each in block])
+            scores = self._embedder.crossed(self._queries, vectors)[self._rows]
+            for column, each in enumerate(block):
+                if same := self._by_text.get(each.text):
+                    scores[same, column] = self._own[same, 0]
+                if each.id in self._own_rows:
+                    scores[self._rows == self._own_rows[each.id], column] = -np.inf
+            self.ahead += (scores > self._own).sum(axis=1)
+            # As in trec_eval, the greater id wins a tie.
+            for row, column in np.argwhere(scores == self._own):
+                self.ahead[row] += block[column].id > self._judgements[row].document
+
+
+def ranking_metrics(qrels: Qrels, ranks: Mapping[tuple[str, str], int]) -> dict[str, float]:
+    """trec_eval's measures, averaged over the queries. A document without a rank is not found."""
+
+    def gained(found: Iterator[tuple[float, int]]) -> float:
+        return math.fsum(gain / math.log2(rank + 1) for rank, gain in found if rank <= 10)
+
+    values = collections.defaultdict(list)
+    for query, row in qrels.items():
+        gains = {document: gain for document, gain in row.items() if gain > 0}
+        places = [ranks.get((query, document), math.inf) for document in gains]
+        ideal = gained(enumerate(sorted(gains.values(), reverse=True), 1))
+        values["ndcg@10"].append(gained(zip(places, gains.values(), strict=True)) / (ideal or 1))
+        for depth in (10, 100):
+            found = sum(place <= depth for place in places)
+            values[f"recall@{depth}"].append(found / max(len(places), 1))
+        first = min(places, default=math.inf)
+        values["mrr@10"].append(1 / first if first <= 10 else 0)
+    return {name: math.fsum(each) / len(each) for name, each in values.items()}

@@ -1,0 +1,92 @@
+"""What every task of `evaluate` is: data that is read once, and a way to score a model on it."""
+
+import abc
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+
+from flaxmodels import loading, sharding
+from flaxmodels.configs.errors import UserError
+from flaxmodels.evaluation import provenance
+from flaxmodels.loading.loader import Source
+
+Data = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+class Scores(NamedTuple):
+    """One model's result on one task.
+
+    Attributes:
+        metrics: by name, the main one first.
+        counts: how much was scored.
+        settings: every choice that the metrics depend on, with its default filled in.
+    """
+
+    metrics: Mapping[str, float]
+    counts: Mapping[str, int]
+    settings: Mapping[str, Any]
+
+
+class Task(abc.ABC):
+    """A subclass's `__init__(data, *, options...)` reads and checks the data, and sets `files`.
+
+    So bad data fails before any model is loaded, and one task scores any number of models.
+    """
+
+    # The head that the checkpoint must have; None if the task reads the encoder's output.
+    head: ClassVar[str | None] = None
+    files: Sequence[os.PathLike[str]]
+
+    @classmethod
+    def load(cls, source: Source, **options: Any) -> loading.LoadedModel:
+        """Loads no more of the checkpoint than the task needs, and never draws a head."""
+        return loading.load(source, **{"head": None if cls.head else "none", **options})
+
+    @classmethod
+    def check(cls, model: loading.LoadedModel) -> None:
+        if cls.head not in (None, model.head):
+            name = type(model.model).__name__
+            raise UserError(f"This task needs a {cls.head} head, but the model is a {name}.")
+
+    @abc.abstractmethod
+    def score(
+        self,
+        model: loading.LoadedModel,
+        batch_tokens: int | None = None,
+        progress: bool | None = None,
+    ) -> Scores:
+        """Runs the model over the data, on the model's mesh. The options are a pipeline's."""
+
+
+def with_split(data: Data, split: str | None) -> Data:
+    """The data as the readers take it when the user names a split."""
+    if split is None:
+        return data
+    paths = [data] if isinstance(data, str | os.PathLike) else data
+    named = [f"{os.fspath(path)}#{split}" for path in paths]
+    return named[0] if len(named) == 1 else named
+
+
+def loaded(
+    load: Callable[..., loading.LoadedModel],
+    source: Source | loading.LoadedModel,
+    options: Mapping[str, Any],
+) -> tuple[loading.LoadedModel, str | None]:
+    """The model, loaded if it is not yet, and its commit if it comes from the hub."""
+    if isinstance(source, loading.LoadedModel):
+        if options:
+            raise UserError(f"The model is loaded already, so pass {', '.join(options)} to load.")
+        return source, None
+    commit = provenance.hub_commit(source, options)
+    return load(
+        source, **on_all_devices(options) | ({"revision": commit} if commit else {})
+    ), commit
+
+
+def on_all_devices(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords of `load`, with a mesh over all devices unless they have a `mesh`."""
+    if "mesh" in options or jax.device_count() == 1:
+        return dict(options)
+    return {**options, "mesh": sharding.make_mesh()}

@@ -1,0 +1,62 @@
+"""What the tasks that compare embeddings share."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from flaxmodels.configs.errors import UserError, check_choice
+from flaxmodels.loading import LoadedModel
+from flaxmodels.pipelines import EmbeddingPipeline
+
+# Under these similarity functions, texts are the closer the shorter this norm of their difference.
+_NORMS = {"euclidean": 2, "manhattan": 1}
+
+
+class Embedder(EmbeddingPipeline):
+    """Embeds texts at one `max_length`, and compares them by the checkpoint's own function."""
+
+    def __init__(self, model: LoadedModel, batch_tokens: int | None, max_length: int | None):
+        super().__init__(model, batch_tokens)
+        own_length = self.config.max_seq_length or self.tokenizer.model_max_length
+        self.max_length = self._limit(max_length, own_length)
+        self.function = self.config.similarity_fn_name
+        check_choice("similarity_fn_name", self.function, ("cosine", "dot", *_NORMS))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        pooling = "+".join(self.config.pooling)
+        return {"max_length": self.max_length, "pooling": pooling, "similarity": self.function}
+
+    def prompt(self, name: str | None, prompt: str | None) -> str:
+        """The prompt that is given or named, or else the checkpoint's default."""
+        return self._prompt(name, prompt)
+
+    def vectors(
+        self, texts: Iterable[str], prompt: str, progress: bool | None
+    ) -> Iterator[np.ndarray]:
+        for vector in self.stream(
+            texts,
+            prompt=prompt,
+            normalize_embeddings=self.function == "cosine",
+            max_length=self.max_length,
+            progress=progress,
+        ):
+            # NaN loses no comparison, so it would rank first.
+            if not np.isfinite(vector).all():
+                raise UserError(
+                    "The model's embeddings hold NaN or infinity, so they have no score."
+                )
+            yield vector
+
+    def paired(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """The similarity of each row of `first` to the same row of `second`."""
+        if self.function in _NORMS:
+            return -np.linalg.norm(first - second, _NORMS[self.function], axis=-1)
+        return np.vecdot(first, second)
+
+    def crossed(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """The similarity of each row of `first` to every row of `second`."""
+        if self.function in _NORMS:
+            return np.stack([self.paired(row, second) for row in first])
+        return first @ second.T

@@ -1,0 +1,172 @@
+"""Traces a checkpoint in transformers: in float32, with eager attention, each text on its own."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from flaxmodels import models
+from flaxmodels.configs import ModelConfig, config_from_dict
+from flaxmodels.configs.errors import UserError
+from flaxmodels.convert import tensors
+from flaxmodels.convert.folders import CONFIG, Folder, HubFolder
+from flaxmodels.evaluation.provenance import folder_commit
+from flaxmodels.evaluation.verification.trace import Trace
+
+# The long text goes so far past the window, and the short one is a third of it.
+_PAST_WINDOW, _SHORTEST = 256, 384
+_MOST_CHARACTERS_PER_TOKEN = 16
+_HEAD_POSITIONS, _DIRECTIONS, _TOKENS_AT_ONCE = 32, 8, 8192
+_OTHER_SCRIPTS = "Naïve Zoë paid €1,234.50 in 東京 on 2024-03-09.\n\n"
+
+
+def trace_pytorch(
+    name: str, folder: Folder, text: str | None, length: int | None, hub_options: dict[str, Any]
+) -> Trace:
+    try:
+        import torch
+        import transformers
+    except ImportError as error:
+        raise UserError(
+            "verify needs torch and transformers. Install the verify extra, or run verify --record "
+            "FILE on a machine that has them and pass that file to --against here."
+        ) from error
+
+    config = config_from_dict(folder.read_json(CONFIG))
+    length = _length(config, length)
+    location, options = _location(folder, hub_options)
+    model = _load(name, location, config, options)
+    rng = np.random.default_rng(0)
+    if folder.has("tokenizer.json"):
+        texts = _texts(text, length)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(location, **options)
+        rows = [
+            tokenizer.encode(each, truncation=True, max_length=limit)
+            for each, limit in zip(texts, (length, max(length // 3, 4)), strict=True)
+        ]
+        if text is not None and len(rows[0]) < length:
+            raise UserError(
+                f"The text has {len(rows[0])} tokens, and {length} are needed. Give a longer one, "
+                "or a smaller length."
+            )
+        if max(map(max, rows)) >= config.vocab_size:
+            raise UserError(f"The tokenizer of {name} has tokens that its model does not know.")
+    else:
+        texts, rows = (), [rng.integers(config.vocab_size, size=n) for n in (length, length // 3)]
+
+    head, base = models.head_of(type(model).__name__) or "none", model.base_model
+    per_token = head not in ("none", "sequence-classification")
+    # Logits for every token of a long text would take gigabytes.
+    kept = [
+        np.linspace(0, len(row) - 1, min(_HEAD_POSITIONS, len(row)) * per_token, dtype=np.int32)
+        for row in rows
+    ]
+    starts = np.cumsum([0, *map(len, rows)])
+    states = np.empty((len(base.layers) + 2, starts[-1], config.hidden_size), np.float32)
+    directions = rng.standard_normal((config.hidden_size, _DIRECTIONS), np.float32)
+    embed = base.embeddings if hasattr(base, "embeddings") else base.embed_tokens
+    with torch.inference_mode():
+        logits = [
+            _run(model, row, positions, states[:, start:stop])
+            for row, positions, start, stop in zip(rows, kept, starts, starts[1:], strict=False)
+        ]
+        every_id = torch.arange(config.vocab_size).split(_TOKENS_AT_ONCE)
+        vocabulary = np.concatenate([embed(ids[None])[0].numpy() @ directions for ids in every_id])
+    return Trace(
+        source=name,
+        revision=folder_commit(folder),
+        library=f"transformers {transformers.__version__}",
+        head=head,
+        stored_dtype=config.dtype or "float32",
+        texts=texts,
+        lengths=tuple(map(len, rows)),
+        input_ids=np.concatenate(rows, dtype=np.int32),
+        directions=directions,
+        vocabulary=vocabulary,
+        states=states[:-1],
+        normed=states[-1],
+        positions=np.concatenate(list(map(np.add, kept, starts)), dtype=np.int32),
+        logits=np.concatenate(logits),
+    )
+
+
+def _length(config: ModelConfig, asked: int | None) -> int:
+    most = config.max_position_embeddings
+    if asked is not None and not 8 <= asked <= most:
+        raise UserError(f"length must be from 8 to {most} for this model, not {asked}.")
+    reach = max(config.window(layer_type)[0] or 0 for layer_type in config.layer_types)
+    return asked or min(max(reach + _PAST_WINDOW, _SHORTEST), most)
+
+
+def _texts(text: str | None, length: int) -> tuple[str, str]:
+    """By default from Python's language reference, which every installation has."""
+    if text is None:
+        from pydoc_data.topics import topics
+
+        text = _OTHER_SCRIPTS + " ".join(" ".join([topics["execmodel"], *topics.values()]).split())
+    text = text[: length * _MOST_CHARACTERS_PER_TOKEN]
+    return text, text[len(text) // 2 :]
+
+
+def _location(folder: Folder, hub_options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Where transformers finds the checkpoint, which is known by then not to point outside."""
+    if folder.orbax_params:
+        raise UserError(
+            f"transformers cannot read the Orbax weights of {folder.label}. Give the checkpoint "
+            "that they came from with --against."
+        )
+    tensors.from_folder(folder)
+    options = {"trust_remote_code": False}
+    if isinstance(folder, HubFolder):
+        return folder.label, options | hub_options | {"revision": folder_commit(folder)}
+    return os.fspath(folder.whole()), options
+
+
+def _load(name: str, location: str, config: ModelConfig, options: dict[str, Any]) -> Any:
+    import transformers
+
+    head = next(filter(None, map(models.head_of, config.architectures or ())), "none")
+    model_class = getattr(transformers, models.model_class(config, head).__name__)
+    # Under eager attention, transformers ignores Gemma 2's flag for seeing both ways.
+    two_sided = {"is_causal": False} if getattr(config, "use_bidirectional_attention", 0) else {}
+    model, report = model_class.from_pretrained(
+        location,
+        dtype="float32",
+        attn_implementation="eager",
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+        **options,
+    )
+    model.config.update({"use_cache": False, "return_dict": True, **two_sided})
+    if unread := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
+        raise UserError(
+            f"transformers finds no weights that fit {unread[0]} in {name}. If that was made from "
+            "another checkpoint, give that one with --against."
+        )
+    return model.eval()
+
+
+def _run(model: Any, ids: Any, positions: np.ndarray, states: np.ndarray) -> np.ndarray:
+    """Fills `states` [layers + 2, tokens, hidden], the final norm's last, and returns logits."""
+    import torch
+
+    base, stages = model.base_model, iter(states)
+    norm = base.final_norm if hasattr(base, "final_norm") else base.norm
+
+    def keep_input(module: Any, inputs: Any) -> None:
+        next(stages)[:] = inputs[0][0].numpy()
+
+    def keep_output(module: Any, inputs: Any, output: Any) -> Any:
+        next(stages)[:] = output[0].numpy()
+        return output[:, positions.tolist()] if len(positions) else output
+
+    hooks = [module.register_forward_pre_hook(keep_input) for module in (*base.layers, norm)]
+    hooks.append(norm.register_forward_hook(keep_output))
+    output = model(torch.as_tensor(ids)[None])
+    for hook in hooks:
+        hook.remove()
+    if "start_logits" in output:
+        return np.stack([output.start_logits[0].numpy(), output.end_logits[0].numpy()], axis=-1)
+    if "logits" in output:
+        return output.logits.flatten(end_dim=-2).numpy()
+    return np.zeros((0, 0), np.float32)

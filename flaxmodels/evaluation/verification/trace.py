@@ -1,0 +1,116 @@
+"""What a model computes for a few texts, stage by stage, and the file that keeps it."""
+
+import dataclasses
+import json
+import os
+import uuid
+from typing import Any, Self
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from flaxmodels.configs.errors import UserError
+from flaxmodels.configs.fields import Size, checked
+from flaxmodels.convert.folders import as_path, check_version, in_bucket, json_bytes
+
+VERSION = 1
+
+_ABOUT = "flaxmodels.trace"
+_ARRAYS = ("input_ids", "directions", "vocabulary", "states", "normed", "positions", "logits")
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """The texts' tokens lie end to end along T. D is the hidden size and V the vocabulary's.
+
+    Attributes:
+        source: the checkpoint, as it was named.
+        revision: its commit, if it came from the hub.
+        library: what computed the trace.
+        head: the checkpoint's, one of `models.HEADS`.
+        stored_dtype: of the checkpoint's weights. The trace is computed in float32.
+        texts: none if the checkpoint has no tokenizer, and the ids were drawn at random.
+        lengths: how many of each text's first tokens were run.
+        input_ids: [T].
+        directions: [D, few], random.
+        vocabulary: [V, few], every token's embedding along those directions.
+        states: [layers + 1, T, D], the first layer's input and each layer's output.
+        normed: [T, D], after the final norm.
+        positions: the places along T where a head over tokens was run.
+        logits: [positions or texts, classes]; empty without a head.
+    """
+
+    source: str
+    revision: str | None
+    library: str
+    head: str
+    stored_dtype: str
+    texts: tuple[str, ...]
+    lengths: tuple[Size, ...]
+    input_ids: np.ndarray
+    directions: np.ndarray
+    vocabulary: np.ndarray
+    states: np.ndarray
+    normed: np.ndarray
+    positions: np.ndarray
+    logits: np.ndarray
+
+    def save(self, file: str | os.PathLike[str], overwrite: bool = False) -> None:
+        """Writes a safetensors file, which appears when whole. One array holds the rest as JSON."""
+        check_destination(file, overwrite)
+        about = {name: x for name, x in vars(self).items() if name not in _ARRAYS}
+        arrays = {name: np.ascontiguousarray(getattr(self, name)) for name in _ARRAYS}
+        arrays[_ABOUT] = np.frombuffer(json_bytes({"version": VERSION, **about}), np.uint8)
+        path = as_path(file)
+        partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+        try:
+            partial.write_bytes(safetensors.numpy.save(arrays))
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    @classmethod
+    def load(cls, file: str | os.PathLike[str]) -> Self:
+        try:
+            arrays = safetensors.numpy.load(as_path(file).read_bytes())
+            about = dict(json.loads(arrays[_ABOUT].tobytes()))
+        except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+            raise UserError(
+                f"{file} is neither a checkpoint's folder nor a whole file from verify --record."
+            ) from error
+        check_version(os.fspath(file), about.get("version"), VERSION)
+        fields: dict[str, Any] = {
+            field.name: arrays.get(field.name)
+            if field.name in _ARRAYS
+            else checked(f"{field.name} in {file}", about.get(field.name), field.type)
+            for field in dataclasses.fields(cls)
+        }
+        if not (arrays.keys() >= set(_ARRAYS) and (trace := cls(**fields))._is_consistent()):
+            raise UserError(f"{file} is damaged: its arrays do not fit together.")
+        return trace
+
+    def _is_consistent(self) -> bool:
+        tokens = sum(self.lengths)
+        per_text = self.head == "sequence-classification"
+        return (
+            [getattr(self, name).ndim for name in _ARRAYS] == [1, 2, 2, 3, 2, 1, 2]
+            and self.input_ids.dtype == self.positions.dtype == np.int32
+            and len(self.texts) in (0, len(self.lengths))
+            and len(self.input_ids) == tokens > 0
+            and self.states.shape[1:] == self.normed.shape == (tokens, len(self.directions))
+            and self.vocabulary.shape[1] == self.directions.shape[1] > 0
+            and len(self.logits) == len(self.lengths if per_text else self.positions)
+            and (self.logits.size > 0) == (self.head != "none")
+            and bool(np.isin(self.positions, np.arange(tokens)).all())
+        )
+
+
+def check_destination(file: str | os.PathLike[str], overwrite: bool) -> None:
+    path = as_path(file)
+    if path.is_dir() or not (in_bucket(path) or path.parent.is_dir()):
+        raise UserError(f"Cannot write {file}: give a file's name in a folder that exists.")
+    if path.exists():
+        if not overwrite:
+            raise UserError(f"{file} exists. Give a new name, or replace it with --overwrite.")
+        Trace.load(file)  # Nothing but an earlier recording is ever replaced.
