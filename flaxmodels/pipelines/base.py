@@ -158,7 +158,7 @@ def _windows(texts: Iterable[str], batch_tokens: int) -> Iterator[tuple[int, lis
     window: list[str] = []
     first = tokens = 0
     for index, text in enumerate(texts):
-        check_text(text, index + 1)
+        check_text(text, f"Text {index + 1}")
         if tokens >= _WINDOW_BATCHES * batch_tokens:
             yield first, window
             window, first, tokens = [], index, 0

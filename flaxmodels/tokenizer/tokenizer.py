@@ -259,7 +259,7 @@ class Tokenizer:
 
     def encode(self, text: str, text_pair: str | None = None, **options: Any) -> list[int]:
         """The ids of one text or pair, under the options of `encode_batch`."""
-        check_text(text, 1)
+        check_text(text, "Text 1")
         return self.encode_batch(_inputs(text, text_pair), **options)[0]
 
     def encode_batch(
@@ -293,7 +293,7 @@ class Tokenizer:
         except Exception as error:  # 0.23 raises no narrower type
             for number, item in enumerate(inputs, 1):
                 for text in item if isinstance(item, tuple) and len(item) == 2 else [item]:
-                    check_text(text, number)
+                    check_text(text, f"Text {number}")
             raise UserError(f"Cannot tokenize: {error}") from error
         rows = [encoding.ids for encoding in encodings]
         if cut and any(len(row) > cut.max_length for row in rows):
@@ -388,13 +388,14 @@ def _inputs(text: Any, text_pair: Any) -> list[Any]:
     return list(zip(texts, text_pair, strict=True))
 
 
-def check_text(text: Any, number: int) -> None:
+def check_text(text: Any, name: str) -> None:
+    """Refuses what no tokenizer can encode. The message starts with `name`."""
     if not isinstance(text, str):
-        raise UserError(f"Text {number} must be a string, not {type(text).__name__}.")
+        raise UserError(f"{name} must be a string, not {type(text).__name__}.")
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise UserError(f"Text {number} is not valid Unicode: {error.reason}.") from None
+        raise UserError(f"{name} is not valid Unicode: {error.reason}.") from None
 
 
 def _padded(row: list[int], length: int, fill: Any, side: str) -> list[int]:

@@ -1,10 +1,9 @@
-"""Finds data files, and reads and writes them on disk or in a bucket."""
+"""Reads and writes files on disk or in a bucket."""
 
 import contextlib
-import glob
 import os
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import IO, Any
 
 import fsspec
@@ -21,26 +20,6 @@ READ_THREADS = 64
 def absolute(location: str | os.PathLike[str]) -> epath.Path:
     path = as_path(location)
     return path if in_bucket(path) else path.resolve()
-
-
-def find_files(patterns: Sequence[str | os.PathLike[str]]) -> list[epath.Path]:
-    """The files that each path, folder or glob names, in a fixed order and each once."""
-    found: dict[epath.Path, None] = {}
-    for pattern in patterns:
-        path = as_path(pattern)
-        system, inner = fsspec.core.url_to_fs(os.fspath(path))
-        is_glob = glob.has_magic(inner) and not system.exists(inner)
-        names = [
-            name
-            for root in (system.glob(inner) if is_glob else [inner])
-            for name in sorted(system.find(root))
-            if not any(part.startswith((".", "_")) for part in name.removeprefix(root).split("/"))
-        ]
-        if not names:
-            raise UserError(f"There is no file at {pattern}.")
-        scheme = os.fspath(path).partition("://")[0] + "://" if in_bucket(path) else ""
-        found |= dict.fromkeys(epath.Path(scheme + name) for name in names)
-    return list(found)
 
 
 class RangedFile:

@@ -9,11 +9,15 @@ from etils import epath
 
 from flaxmodels.configs.errors import UserError
 from flaxmodels.convert.folders import as_path
-from flaxmodels.train.data import manifest
-from flaxmodels.train.data.files import READ_THREADS, find_files
+from flaxmodels.readers.sources import find_files
+from flaxmodels.train.data import manifest, python_docs
+from flaxmodels.train.data.files import READ_THREADS, write_file
 from flaxmodels.train.data.store import Store, open_store, token_file
 
 _logger = logging.getLogger(__name__)
+
+# Above this, accelerators would stand idle for minutes while one host tokenizes.
+_MOST_TEXT_BYTES = 1 << 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +49,20 @@ def find_source(patterns: Sequence[str], out: epath.Path) -> Source:
                 *(pattern, len(others), others[0].name),
             )
     return Source(list(dict.fromkeys(stores)), list(dict.fromkeys(documents)))
+
+
+def source_to_tokenize(patterns: Sequence[str], out: epath.Path, scratch: epath.Path) -> Source:
+    """`find_source`, for documents that are tokenized on the spot. `python-docs` is written out."""
+    source = find_source([each for each in patterns if each != python_docs.NAME], out)
+    if python_docs.NAME in patterns:
+        source.documents.append(scratch / f"{python_docs.NAME}.jsonl")
+        write_file(source.documents[-1], python_docs.json_lines())
+    if sum(path.stat().length for path in source.documents) > _MOST_TEXT_BYTES:
+        raise UserError(
+            f"{', '.join(patterns)} is over 1 GiB. Run `flaxmodels tokenize` on it, and give the "
+            "store."
+        )
+    return source
 
 
 def open_stores(stores: Sequence[epath.Path], fingerprint: str) -> list[Store]:

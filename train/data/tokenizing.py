@@ -10,10 +10,11 @@ from etils import epath
 
 from flaxmodels.configs.errors import UserError
 from flaxmodels.convert.folders import json_bytes
+from flaxmodels.readers.sources import find_files
 from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.train.data import manifest
 from flaxmodels.train.data.documents import Piece, read_pieces
-from flaxmodels.train.data.files import PARTIAL, absolute, find_files, write_file
+from flaxmodels.train.data.files import PARTIAL, absolute, write_file
 from flaxmodels.train.data.store import MegatronStore, write_store
 
 _logger = logging.getLogger(__name__)

@@ -37,12 +37,12 @@ def test_a_few_odd_characters_are_not_taken_for_another_encoding(text, encoding)
 def test_utf8_is_read_exactly_wherever_the_blocks_end(lines, block_bytes):
     lines = ["Plain words. 中文", *lines]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(readers, "_BLOCK_BYTES", block_bytes)
+        patch.setattr(readers.lines, "_BLOCK_BYTES", block_bytes)
         assert lines_of("".join(f"{line}\r\n" for line in lines).encode()) == lines
 
 
 def test_a_late_byte_of_another_encoding_is_reported_with_its_line(monkeypatch):
-    monkeypatch.setattr(readers, "_BLOCK_BYTES", 64)
+    monkeypatch.setattr(readers.lines, "_BLOCK_BYTES", 64)
     with pytest.raises(UserError, match=r"notes\.txt, line 31"):
         lines_of(b"a plain line\n" * 30 + "café\n".encode("latin-1"))
 

@@ -1,0 +1,70 @@
+"""Data files, read for evaluation, prediction and training. docs/data.md describes the formats.
+
+Each `read_...(source, split=, columns=)` is a lazy stream, in which a bad record raises a
+`UserError` with its file and line.
+
+- `source` is a file, folder or glob, or a list of them. `PATH#NAME` names a split, and
+  `PATH#NAME+NAME` several.
+- `split` is the split to take from a source that has some and names none.
+- `columns` maps a role, such as "text", to the user's name for its column.
+"""
+
+from flaxmodels.readers.beir import Beir, Document, read_beir
+from flaxmodels.readers.columns import parse_columns
+from flaxmodels.readers.dialogues import (
+    Conversation,
+    Preference,
+    read_conversations,
+    read_preferences,
+)
+from flaxmodels.readers.examples import (
+    Answer,
+    Labelled,
+    Pair,
+    Question,
+    ScoredPair,
+    Tagged,
+    Text,
+    read_inputs,
+    read_labelled,
+    read_pairs,
+    read_questions,
+    read_scored_pairs,
+    read_tagged,
+    read_texts,
+)
+from flaxmodels.readers.lines import decode_lines, read_lines
+from flaxmodels.readers.records import Record, is_plain_text, read_records
+from flaxmodels.readers.sources import Source, source_files
+
+__all__ = [
+    "Answer",
+    "Beir",
+    "Conversation",
+    "Document",
+    "Labelled",
+    "Pair",
+    "Preference",
+    "Question",
+    "Record",
+    "ScoredPair",
+    "Source",
+    "Tagged",
+    "Text",
+    "decode_lines",
+    "is_plain_text",
+    "parse_columns",
+    "read_beir",
+    "read_conversations",
+    "read_inputs",
+    "read_labelled",
+    "read_lines",
+    "read_pairs",
+    "read_preferences",
+    "read_questions",
+    "read_records",
+    "read_scored_pairs",
+    "read_tagged",
+    "read_texts",
+    "source_files",
+]

@@ -1,0 +1,102 @@
+"""Finds the column that plays each role, by its usual names or by the user's."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from flaxmodels.configs.errors import UserError, check_choice
+
+# Each role's usual names, best first, with spaces between. A role that ends in ? may be absent.
+Layout = Mapping[str, str]
+
+
+class Columns:
+    """The layouts that a task's records may have, of which the first that fits counts.
+
+    Args:
+        layouts: see `Layout`.
+        named: the user's column for some roles. Dots lead into nested fields, and numbers count
+            from 0 in records that are lists.
+        hint: tells the user how to name a column, with `{role}` for its role.
+    """
+
+    def __init__(
+        self,
+        layouts: Sequence[Layout],
+        named: Mapping[str, str] | None = None,
+        hint: str = "--column {role}=NAME, or data.columns.{role}=NAME in a run",
+    ) -> None:
+        self.named = {role: str(name) for role, name in (named or {}).items()}
+        self._hint = hint
+        self._known: dict[tuple[str, ...], dict[str, str]] = {}
+        for role in self.named:
+            check_choice("A column's role", role, _roles(*layouts))
+        self._layouts = [each for each in layouts if self.named.keys() <= _roles(each).keys()]
+        if not self._layouts:
+            raise UserError(f"The roles {' and '.join(self.named)} do not go together.")
+
+    def fit(self, names: Sequence[str]) -> bool:
+        return any(not self._match(layout, names)[1] for layout in self._layouts)
+
+    def find(self, names: tuple[str, ...], place: str) -> dict[str, str]:
+        """The name that plays each role."""
+        if names not in self._known:
+            matches = [self._match(layout, names) for layout in self._layouts]
+            found, missing = min(matches, key=lambda match: len(match[1]))
+            if missing:
+                role = missing[0]
+                raise UserError(
+                    f"{place}: no field {self.named.get(role, role)!r} among "
+                    f"{str(list(names))[:400]}. Name it with {self._hint.format(role=role)}."
+                )
+            if len(self._known) > 1000:  # Records may each have keys of their own.
+                self._known.clear()
+            self._known[names] = found
+        return self._known[names]
+
+    def _match(self, layout: Layout, names: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+        """The roles that `names` fill, and the needed ones that they do not."""
+        found: dict[str, str] = {}
+        missing = []
+        # The user's choices go first, so that no usual name takes a column from them.
+        for key in sorted(layout, key=lambda key: key.removesuffix("?") not in self.named):
+            role = key.removesuffix("?")
+            if role in self.named:
+                wanted = self.named[role]
+                is_nested = wanted not in names and wanted.partition(".")[0] in names
+                name = wanted if is_nested else _alike([wanted], names)
+            else:
+                name = _alike(layout[key].split(), [n for n in names if n not in found.values()])
+            if name is not None:
+                found[role] = name
+            elif role == key or role in self.named:
+                missing.append(role)
+        return found, missing
+
+
+def parse_columns(settings: Iterable[str] | None) -> dict[str, str]:
+    """`["text=body"]` as `{"text": "body"}`."""
+    columns = {}
+    for setting in settings or ():
+        role, _, name = setting.partition("=")
+        if not name:
+            raise UserError(f"Name a column as ROLE=NAME, such as text=body, not {setting!r}.")
+        columns[role.strip()] = name
+    return columns
+
+
+def folded(name: str) -> str:
+    """A name without its letter case, spaces and punctuation."""
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+def _roles(*layouts: Layout) -> dict[str, None]:
+    return dict.fromkeys(key.removesuffix("?") for layout in layouts for key in layout)
+
+
+def _alike(wanted: Sequence[str], names: Sequence[str]) -> str | None:
+    for name in wanted:
+        if name in names:
+            return name
+        if len(alike := [each for each in names if folded(each) == folded(name)]) == 1:
+            return alike[0]
+    return None

@@ -1,0 +1,140 @@
+"""Records as the decoders' tuning needs them: chats, and preferences between replies."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from flaxmodels.readers.columns import Columns
+from flaxmodels.readers.records import read_rows
+from flaxmodels.readers.sources import Source
+from flaxmodels.readers.values import Row
+
+Messages = tuple[dict[str, Any], ...]
+
+_SPEAKERS = {"human": "user", "gpt": "assistant"}
+_SYSTEM = {"system?": "system system_prompt"}
+_PROMPT = "prompt instruction question query input"
+_COMPLETION = "completion output response answer"
+
+
+class Conversation(NamedTuple):
+    """`prompt` and `completion` are set too where the record is two plain texts."""
+
+    messages: Messages
+    prompt: str | None
+    completion: str | None
+    place: str
+
+
+class Preference(NamedTuple):
+    """`plain` says that the record had texts, each of which is now one message."""
+
+    prompt: Messages
+    chosen: Messages
+    rejected: Messages
+    plain: bool
+    place: str
+
+
+def read_conversations(
+    source: Source, *, split: str | None = None, columns: Mapping[str, str] | None = None
+) -> Iterator[Conversation]:
+    layouts = [
+        {"messages": "messages conversations conversation", **_SYSTEM},
+        {"prompt": _PROMPT, "completion": _COMPLETION, "input?": "input context", **_SYSTEM},
+        {"prompt": _PROMPT, "instances": "instances", **_SYSTEM},
+    ]
+    for row in read_rows(source, split, Columns(layouts, columns)):
+        if "messages" in row:
+            messages = _messages(row, "messages", None)
+            yield Conversation(_with_system(row, messages), None, None, row.place)
+        elif "instances" in row:
+            instances = row.nested("instances")
+            if not _are_objects(instances):
+                raise row.error("instances", "must be a list of objects with input and output")
+            for each in instances:
+                texts = each.get("input") or "", each.get("output")
+                yield _exchange(row, *(row.as_text("instances", text) for text in texts))
+        elif _are_messages(row.nested("prompt")) or _are_messages(row.nested("completion")):
+            messages = _messages(row, "prompt", "user") + _messages(row, "completion", "assistant")
+            yield Conversation(_with_system(row, messages), None, None, row.place)
+        else:
+            detail = row.text("input") if row.get("input") else ""
+            yield _exchange(row, detail, row.text("completion"))
+
+
+def read_preferences(
+    source: Source, *, split: str | None = None, columns: Mapping[str, str] | None = None
+) -> Iterator[Preference]:
+    """Where both replies repeat the prompt, or a record has none, it is what they start with."""
+    layout = {
+        "chosen": "chosen chosen_response",
+        "rejected": "rejected rejected_response",
+        "prompt?": _PROMPT,
+        **_SYSTEM,
+    }
+    for row in read_rows(source, split, Columns([layout], columns)):
+        chosen, rejected = (_messages(row, role, "assistant") for role in ("chosen", "rejected"))
+        plain = not any(
+            _are_messages(row.nested(role)) for role in ("prompt", "chosen", "rejected")
+        )
+        shared = 0
+        while shared + 1 < min(len(chosen), len(rejected)) and chosen[shared] == rejected[shared]:
+            shared += 1
+        prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
+        if "prompt" in row and not any(message["role"] == "user" for message in prompt):
+            prompt = _messages(row, "prompt", "user") + prompt
+        elif plain:
+            texts = [row.text("chosen"), row.text("rejected")]
+            if opening := re.match(r"(?s).*\S(?=\s)", os.path.commonprefix(texts)):  # noqa: RUF071
+                prompt = _message("user", opening[0])
+                chosen, rejected = (_message("assistant", t[opening.end() :]) for t in texts)
+        if not prompt:
+            raise row.error("chosen", "has no prompt, beside it or shared with the rejected reply")
+        with_system = _with_system(row, prompt)
+        yield Preference(with_system, chosen, rejected, plain and with_system == prompt, row.place)
+
+
+def _exchange(row: Row, detail: str, completion: str) -> Conversation:
+    prompt = f"{row.text('prompt')}\n\n{detail}" if detail.strip() else row.text("prompt")
+    messages = _with_system(row, _message("user", prompt) + _message("assistant", completion))
+    if len(messages) > 2:
+        return Conversation(messages, None, None, row.place)
+    return Conversation(messages, prompt, completion, row.place)
+
+
+def _message(speaker: str, content: str) -> Messages:
+    return ({"role": speaker, "content": content},)
+
+
+def _with_system(row: Row, messages: Messages) -> Messages:
+    if not row.get("system") or messages[0]["role"] == "system":
+        return messages
+    return _message("system", row.text("system")) + messages
+
+
+def _are_objects(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(v, dict) for v in value)
+
+
+def _are_messages(value: Any) -> bool:
+    return _are_objects(value) and all("role" in each or "from" in each for each in value)
+
+
+def _messages(row: Row, role: str, speaker: str | None) -> Messages:
+    """A field's messages. Given a `speaker`, a text is one of theirs."""
+    value = row.nested(role)
+    if not _are_messages(value):
+        if speaker is None:
+            raise row.error(role, "must be a list of messages, each with a role and content")
+        return _message(speaker, row.text(role))
+    messages = []
+    for message in value:
+        # Parquet gives every message the keys that any has.
+        rest = {key: each for key, each in message.items() if each is not None}
+        name = row.as_text(role, rest.pop("role", rest.pop("from", None))).strip().lower()
+        content = rest.pop("content", rest.pop("value", "" if "tool_calls" in rest else None))
+        said = {"role": _SPEAKERS.get(name, name), "content": row.as_text(role, content)}
+        messages.append(said | rest)
+    return tuple(messages)

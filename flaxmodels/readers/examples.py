@@ -1,0 +1,250 @@
+"""Records as the encoders' tasks need them."""
+
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from flaxmodels.configs.errors import UserError
+from flaxmodels.readers.beir import Beir, read_beir
+from flaxmodels.readers.columns import Columns, Layout, folded
+from flaxmodels.readers.records import read_rows
+from flaxmodels.readers.sources import Source, beir_files, locate
+from flaxmodels.readers.values import Label, Row
+
+Named = Mapping[str, str] | None
+
+_TEXT = "text sentence content document body review tweet utterance message query question"
+_TEXT_PAIRS = [
+    {"text": first, "text_pair": second}
+    for first, second in (
+        (_TEXT, "text_pair"),
+        (
+            "sentence1 text1 question1 sentence_a text_a",
+            "sentence2 text2 question2 sentence_b text_b",
+        ),
+        ("premise", "hypothesis"),
+        ("question query", "sentence passage"),
+    )
+]
+_LABEL = "label labels gold_label class category intent target sentiment is_duplicate score"
+_SCORE = "score similarity similarity_score relatedness_score label"
+_QUESTION = {"question": "question query", "context": "context passage paragraph text"}
+
+TEXTS: list[Layout] = [*_TEXT_PAIRS, {"text": f"{_TEXT} 0"}]
+QUESTIONS: list[Layout] = [_QUESTION]
+
+
+class Text(NamedTuple):
+    text: str
+    place: str
+
+
+class Labelled(NamedTuple):
+    """A tuple of labels is a set of classes, or a 0 or 1 for each."""
+
+    text: str
+    text_pair: str | None
+    label: Label | tuple[Label, ...]
+    place: str
+
+
+class ScoredPair(NamedTuple):
+    text: str
+    text_pair: str
+    score: float
+    place: str
+
+
+class Tagged(NamedTuple):
+    words: tuple[str, ...]
+    tags: tuple[Label, ...]
+    place: str
+
+
+class Answer(NamedTuple):
+    """`start` counts the context's characters, and is None where the file gives none."""
+
+    text: str
+    start: int | None
+
+
+class Question(NamedTuple):
+    """Without `answers`, the context holds none."""
+
+    id: str
+    question: str
+    context: str
+    answers: tuple[Answer, ...]
+    place: str
+
+
+class Pair(NamedTuple):
+    query: str
+    positive: str
+    negatives: tuple[str, ...]
+    place: str
+
+
+def read_texts(
+    source: Source, *, split: str | None = None, columns: Named = None
+) -> Iterator[Text]:
+    """The text of each record. A plain text file is one."""
+    for row in read_rows(source, split, Columns(TEXTS[-1:], columns), "document"):
+        yield Text(row.text("text"), row.place)
+
+
+def read_inputs(
+    source: Source, layouts: Sequence[Layout], *, split: str | None = None, columns: Named = None
+) -> Iterator[dict[str, str]]:
+    """Each record's texts by role, for a pipeline. A plain text file has one on each line."""
+    for row in read_rows(source, split, Columns(layouts, columns), "lines"):
+        yield {role: row.text(role) for role in layouts[0] if role in row}
+
+
+def read_labelled(
+    source: Source, *, split: str | None = None, columns: Named = None
+) -> Iterator[Labelled]:
+    layouts = [
+        *(texts | {"label": _LABEL} for texts in (*_TEXT_PAIRS, {"text": _TEXT})),
+        {"text": "0", "text_pair": "1", "label": "2"},
+        {"text": "0", "label": "1"},
+    ]
+    labels = _Spellings()
+    for row in read_rows(source, split, Columns(layouts, columns)):
+        value = row.nested("label")
+        label = (
+            tuple(labels.read(row, "label", item) for item in value)
+            if isinstance(value, list)
+            else labels.read(row, "label", value)
+        )
+        pair = row.text("text_pair") if "text_pair" in row else None
+        yield Labelled(row.text("text"), pair, label, row.place)
+
+
+def read_scored_pairs(
+    source: Source, *, split: str | None = None, columns: Named = None
+) -> Iterator[ScoredPair]:
+    layouts = [texts | {"score": _SCORE} for texts in _TEXT_PAIRS]
+    layouts.append({"text": "0", "text_pair": "1", "score": "2"})
+    for row in read_rows(source, split, Columns(layouts, columns)):
+        score = float(row.number("score"))
+        yield ScoredPair(row.text("text"), row.text("text_pair"), score, row.place)
+
+
+def read_tagged(
+    source: Source, *, split: str | None = None, columns: Named = None
+) -> Iterator[Tagged]:
+    """Sentences with a tag for each word. A plain text file is read as CoNLL."""
+    layout = {"words": "tokens words token word", "tags": "ner_tags tags labels ner tag label"}
+    spellings = _Spellings()
+    for row in read_rows(source, split, Columns([layout], columns), "conll"):
+        words = tuple(row.as_text("words", word) for word in _items(row, "words"))
+        tags = tuple(spellings.read(row, "tags", tag) for tag in _items(row, "tags"))
+        if len(words) != len(tags):
+            raise UserError(f"{row.place}: {len(words)} words have {len(tags)} tags.")
+        yield Tagged(words, tags, row.place)
+
+
+def read_questions(
+    source: Source, *, split: str | None = None, columns: Named = None
+) -> Iterator[Question]:
+    layout = _QUESTION | {
+        "answers": "answers answer answer_text",
+        "start?": "answer_start",
+        "id?": "id qid",
+    }
+    for number, row in enumerate(read_rows(source, split, Columns([layout], columns))):
+        identifier = str(number) if row.get("id") is None else row.identifier("id")
+        texts = row.text("question"), row.text("context")
+        yield Question(identifier, *texts, _answers(row), row.place)
+
+
+def read_pairs(
+    source: Source, *, split: str | None = None, columns: Named = None
+) -> Iterator[Pair]:
+    """Queries, each with a text that it should find. A BEIR folder has one for each judgement."""
+    layout = {
+        "query": "query anchor question",
+        "positive": "positive pos positives document passage context answer",
+        "negatives?": "negatives negative neg hard_negatives negative_1",
+        "label?": "label",
+    }
+    for path, wanted in locate(source, split):
+        location = f"{path}#{'+'.join(wanted.named)}" if wanted.named else path
+        if beir_files(path, wanted):
+            yield from _judged_pairs(read_beir(location, split))
+            continue
+        for row in read_rows(location, split, Columns([layout], columns)):
+            if row.get("label") in (0, "0"):
+                raise row.error("label", "is 0, but each pair must belong together")
+            if not (positives := _texts(row, "positive", row["positive"])):
+                raise row.error("positive", "is empty")
+            yield from (Pair(row.text("query"), p, _negatives(row), row.place) for p in positives)
+
+
+class _Spellings:
+    """Refuses labels that differ only as typing mistakes do, which would make two classes."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, tuple[str, str]] = {}
+
+    def read(self, row: Row, role: str, value: Any) -> Label:
+        label = row.as_label(role, value)
+        if isinstance(label, str) and len(label) > 1:
+            key = unicodedata.normalize("NFKC", label).casefold().removesuffix(".")
+            first, place = self._first.setdefault(key, (label, row.place))
+            if first != label:
+                raise row.error(role, f"is {label!r}, but {first!r} in {place}. Spell it one way")
+        return label
+
+
+def _items(row: Row, role: str) -> list[Any]:
+    value = row.nested(role)
+    return value if isinstance(value, list) else row.text(role).split()
+
+
+def _answers(row: Row) -> tuple[Answer, ...]:
+    value = row.nested("answers")
+    if isinstance(value, dict) and isinstance(texts := value.get("text"), list):
+        starts = value.get("answer_start") or [None] * len(texts)
+        if not isinstance(starts, list) or len(starts) != len(texts):
+            raise row.error("answers", "needs one answer_start for each text")
+        value = [{"text": t, "answer_start": s} for t, s in zip(texts, starts, strict=True)]
+    if isinstance(value, str):
+        start = row.number("start") if value and row.get("start") not in (None, "") else None
+        value = {"text": value, "answer_start": start}
+    answers = []
+    for item in value if isinstance(value, list) else [value]:
+        text, start = (
+            (item.get("text"), item.get("answer_start")) if isinstance(item, dict) else (item, None)
+        )
+        if not isinstance(start, int | float | None) or (start or 0) % 1:
+            raise row.error("answers", f"has an answer_start of {start!r}, not a whole number")
+        if row.as_text("answers", text).strip():
+            answers.append(Answer(text, None if start is None else int(start)))
+    return tuple(answers)
+
+
+def _texts(row: Row, role: str, value: Any) -> tuple[str, ...]:
+    values = value if isinstance(value, list) else [] if value in (None, "") else [value]
+    return tuple(row.as_text(role, each) for each in values)
+
+
+def _negatives(row: Row) -> tuple[str, ...]:
+    numbered = [v for name, v in row.fields.items() if re.fullmatch(r"negative\d+", folded(name))]
+    value = row.nested("negatives")
+    is_list = isinstance(value, list) and all(isinstance(each, str) for each in value)
+    parts = [value if is_list else row.get("negatives"), *numbered] if "negatives" in row else []
+    return tuple(dict.fromkeys(text for part in parts for text in _texts(row, "negatives", part)))
+
+
+def _judged_pairs(beir: Beir) -> Iterator[Pair]:
+    relevant = [(q, d) for q, scores in beir.qrels.items() for d, s in scores.items() if s > 0]
+    wanted = {document for _, document in relevant}
+    documents = {each.id: each for each in beir.corpus() if each.id in wanted}
+    for query, identifier in relevant:
+        if identifier not in documents:
+            raise UserError(f"{beir.files[0]} lacks {identifier!r}, judged for query {query!r}.")
+        document = documents[identifier]
+        yield Pair(beir.queries[query], document.full_text, (), document.place)

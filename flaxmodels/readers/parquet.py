@@ -1,0 +1,56 @@
+"""Parquet, a few rows at a time."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from etils import epath
+
+from flaxmodels.configs.errors import UserError
+from flaxmodels.readers.columns import Columns, folded
+from flaxmodels.readers.values import ClassName, Record
+
+
+def parquet_records(path: epath.Path, columns: Columns) -> Iterator[Record]:
+    import pyarrow.parquet
+
+    with path.open("rb") as file:
+        try:
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            schema = table.schema_arrow
+            found = columns.find(tuple(schema.names), str(path)).values()
+            stems = {_stem(part) for name in found for part in (name, name.partition(".")[0])}
+            used = [name for name in schema.names if not found or _stem(name) in stems]
+            classes = {name: each for name, each in _class_names(schema).items() if name in used}
+            batches = table.iter_batches(256, columns=used, use_threads=False)
+            rows = (row for batch in batches for row in batch.to_pylist())
+            for number, row in enumerate(rows, 1):
+                row |= {name: _named(row[name], names) for name, names in classes.items()}
+                yield Record(row, f"{path}, row {number}")
+        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise UserError(f"Cannot read {path} as Parquet: {error}") from error
+
+
+def _stem(name: str) -> str:
+    """What `negative_1` and `negative_2` share: numbered columns are read together."""
+    return folded(name).rstrip("0123456789")
+
+
+def _class_names(schema: Any) -> dict[str, dict[int, ClassName]]:
+    """For each column of class numbers that the `datasets` library wrote, the classes' names."""
+    try:
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        inner = {column: each.get("feature", each) for column, each in features.items()}
+        return {
+            column: {n: ClassName.of(name, n) for n, name in enumerate(feature["names"])}
+            for column, feature in inner.items()
+            if feature.get("_type") == "ClassLabel"
+        }
+    except (KeyError, TypeError, ValueError, AttributeError):
+        return {}
+
+
+def _named(value: Any, names: dict[int, ClassName]) -> Any:
+    if isinstance(value, list):
+        return [_named(item, names) for item in value]
+    return names.get(value, value) if isinstance(value, int) else value

@@ -1,0 +1,110 @@
+"""Opens each file of a source in the format that its name gives."""
+
+import itertools
+from collections.abc import Iterator
+
+from etils import epath
+
+from flaxmodels.configs.errors import UserError
+from flaxmodels.readers.columns import Columns
+from flaxmodels.readers.json_files import json_line_records, json_records
+from flaxmodels.readers.lines import decode_lines, read_lines
+from flaxmodels.readers.parquet import parquet_records
+from flaxmodels.readers.sources import Source, Split, files_at, locate
+from flaxmodels.readers.tables import conll_records, table_records
+from flaxmodels.readers.values import Record, Row
+
+_CODECS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd"}
+_SEPARATORS = {"csv": ",", "tsv": "\t"}
+_RECORDS = ("jsonl", "ndjson", "json", "parquet", *_SEPARATORS)
+_UNREAD = ("xlsx", "xls", "arrow", "zip", "tar", "tgz", "bz2", "xz", "pdf", "docx", "npy")
+_FORMATS = "CSV, TSV, JSON, JSON Lines or Parquet"
+
+
+def read_records(source: Source, *, split: str | None = None) -> Iterator[Record]:
+    """Each record's fields, as they stand in the file."""
+    for row in read_rows(source, split, Columns([{}])):
+        yield Record(row.fields, row.place)
+
+
+def read_rows(
+    source: Source, split: str | None, columns: Columns, plain_text: str | None = None
+) -> Iterator[Row]:
+    """Every file's records; each must have some. On `plain_text`, see `file_rows`."""
+    files = [file for located in locate(source, split) for file in files_at(*located)]
+    if not files:
+        raise UserError("The list of data files is empty.")
+    for path, inside in files:
+        row = None
+        for row in file_rows(path, columns, inside, plain_text):
+            yield row
+        if row is None:
+            raise UserError(f"{path} holds no records.")
+
+
+def file_rows(
+    path: epath.Path, columns: Columns, split: Split, plain_text: str | None = None
+) -> Iterator[Row]:
+    """One file's records.
+
+    `plain_text` says what a file of no known format is: "document" for one text, "lines" for a
+    text on each line, "conll", or None for a mistake.
+    """
+    for record in _records(path, columns, split, plain_text):
+        yield Row(record, columns.find(tuple(record.fields), record.place))
+
+
+def is_plain_text(path: epath.Path) -> bool:
+    return _format(path)[0] not in _RECORDS
+
+
+def file_lines(path: epath.Path) -> Iterator[str]:
+    """Every line of a text file that may be compressed."""
+    _, codec = _format(path)
+    if not codec:
+        yield from read_lines(path)
+        return
+    import pyarrow
+
+    with path.open("rb") as file:
+        try:
+            yield from decode_lines(pyarrow.CompressedInputStream(file, codec), str(path))
+        except OSError as error:
+            raise UserError(f"Cannot read {path} as {codec}: {error}") from error
+
+
+def _format(path: epath.Path) -> tuple[str, str | None]:
+    suffixes = path.name.lower().split(".")[1:]
+    codec = _CODECS[suffixes.pop()] if suffixes and suffixes[-1] in _CODECS else None
+    kind = suffixes[-1] if suffixes else ""
+    if kind in _UNREAD:
+        raise UserError(f"{path} is not plain text, {_FORMATS}. Convert it to one.")
+    return kind, codec
+
+
+def _records(
+    path: epath.Path, columns: Columns, split: Split, plain_text: str | None
+) -> Iterator[Record]:
+    (kind, _), name, lines = _format(path), str(path), file_lines(path)
+    if kind == "json":
+        return json_records(lines, name, split)
+    split.check_none_named(name)
+    if kind == "parquet":
+        return parquet_records(path, columns)
+    if kind in ("jsonl", "ndjson"):
+        return json_line_records(lines, name)
+    if plain_text == "conll" and kind != "csv" and not (kind == "tsv" and _has_lists(path)):
+        return conll_records(lines, name, columns)
+    if kind in _SEPARATORS:
+        return table_records(lines, name, _SEPARATORS[kind], columns)
+    if plain_text == "document":
+        return iter([Record({"text": "\n".join(lines)}, name)])
+    if plain_text == "lines":
+        return (Record({"text": line}, f"{name}, line {n}") for n, line in enumerate(lines, 1))
+    raise UserError(f"{path} is not named as {_FORMATS}: give it the ending of its format.")
+
+
+def _has_lists(path: epath.Path) -> bool:
+    """Whether a TSV file has a sentence in each row, and not a word as in CoNLL."""
+    rows = list(itertools.islice(file_lines(path), 1, 2))
+    return any(cell.strip().count(" ") for row in rows for cell in row.split("\t"))

@@ -1,0 +1,136 @@
+"""From what the user names to the files, and the splits, that are read."""
+
+import glob
+import logging
+import os
+import re
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import fsspec
+from etils import epath
+
+from flaxmodels.configs.errors import UserError
+from flaxmodels.convert.folders import as_path, in_bucket
+
+Location = str | os.PathLike[str]
+Source = Location | Sequence[Location]
+
+_VALIDATION = ("validation", "val", "valid", "dev")
+# The names that will do for a split that the user has not named, best first.
+_STAND_INS = {
+    "train": ("train", "training"),
+    "validation": (*_VALIDATION, "test"),
+    "test": ("test", *_VALIDATION),
+}
+SPLIT_NAMES = frozenset(name for names in _STAND_INS.values() for name in names)
+_NOT_DATA = re.compile(r"(readme|licen[cs]e|copying|dataset_infos?)(\.\w+)?", re.IGNORECASE)
+
+logger = logging.getLogger(__name__)
+
+
+class Split(NamedTuple):
+    """The splits that the user `named`, and the one that is `usual` for the job otherwise."""
+
+    named: tuple[str, ...] = ()
+    usual: str | None = None
+
+    def choose(self, available: Collection[str], where: object) -> list[str]:
+        def first(names: Sequence[str]) -> str:
+            for name in names:
+                for candidate in available:
+                    if candidate.lower() == name.lower():
+                        return candidate
+            raise UserError(
+                f"{where} has the splits {', '.join(available)}. "
+                f"Name one, as in {where}#{next(iter(available))}."
+            )
+
+        if self.named:
+            return [first([n, *(_VALIDATION if n in _VALIDATION else ())]) for n in self.named]
+        chosen = first(_STAND_INS.get(self.usual, [self.usual]) if self.usual else [])
+        if others := [name for name in available if name != chosen]:
+            logger.info("Reading the split %s of %s, and not %s.", chosen, where, ", ".join(others))
+        return [chosen]
+
+    def check_none_named(self, where: object) -> None:
+        if self.named:
+            raise UserError(f"{where} has no splits, so it has no {self.named[0]!r}.")
+
+
+def locate(source: Source, usual: str | None) -> list[tuple[epath.Path, Split]]:
+    """Each path of a source, apart from the splits that follow its `#`."""
+    located = []
+    for location in [source] if isinstance(source, str | os.PathLike) else source:
+        head, mark, names = os.fspath(location).rpartition("#")
+        if mark and head and "/" not in names and not as_path(location).exists():
+            located.append((as_path(head), Split(tuple(names.split("+")), usual)))
+        else:
+            located.append((as_path(location), Split((), usual)))
+    return located
+
+
+def files_at(path: epath.Path, split: Split) -> list[tuple[epath.Path, Split]]:
+    """The data files of a file, folder or glob, each with the split left to choose inside it."""
+    files = find_files([path])
+    if path.is_dir():
+        files = [file for file in files if not _NOT_DATA.fullmatch(file.name)]
+    elif path.exists() or not split.named:
+        return [(file, split) for file in files]
+    if not files:
+        raise UserError(f"There is no data file in {path}.")
+    shared = len(os.path.commonpath([file.parent for file in files]))
+    by_split: dict[str, list[epath.Path]] = {}
+    for file in files:
+        words = re.findall(r"[a-z]+", os.path.normpath(file)[shared:].lower())
+        name = next((word for word in reversed(words) if word in SPLIT_NAMES), file.stem)
+        by_split.setdefault(name, []).append(file)
+    if SPLIT_NAMES.isdisjoint(by_split) and not by_split.keys() & set(split.named):
+        return [(file, split) for file in files]
+    inside = Split((), split.usual)
+    return [(file, inside) for name in split.choose(by_split, path) for file in by_split[name]]
+
+
+def beir_files(path: epath.Path, split: Split) -> dict[str, list[epath.Path]] | None:
+    """The files of `corpus`, `queries` and the split's `qrels`; None for another layout."""
+    if not (path / "qrels").is_dir():
+        return None
+    qrels = {file.name.partition(".")[0]: file for file in find_files([path / "qrels"])}
+    found = {"qrels": [qrels[name] for name in split.choose(qrels, path)]}
+    for part in ("queries", "corpus"):
+        # One file, so that a corpus beside its compressed copy is not read twice.
+        found[part] = sorted(path.glob(f"{part}.*"), key=lambda file: len(file.name))[:1]
+        if not found[part]:
+            raise UserError(f"{path} lacks the {part}.jsonl of BEIR's layout.")
+    return found
+
+
+def source_files(source: Source, *, split: str | None = None) -> list[epath.Path]:
+    """The files that reading `source` opens."""
+    files: list[epath.Path] = []
+    for path, wanted in locate(source, split):
+        if beir := beir_files(path, wanted):
+            files += [*beir["corpus"], *beir["queries"], *beir["qrels"]]
+        else:
+            files += [file for file, _ in files_at(path, wanted)]
+    return files
+
+
+def find_files(patterns: Sequence[str | os.PathLike[str]]) -> list[epath.Path]:
+    """The files that each path, folder or glob names, in a fixed order and each once."""
+    found: dict[epath.Path, None] = {}
+    for pattern in patterns:
+        path = as_path(pattern)
+        system, inner = fsspec.core.url_to_fs(os.fspath(path))
+        is_glob = glob.has_magic(inner) and not system.exists(inner)
+        names = [
+            name
+            for root in (system.glob(inner) if is_glob else [inner])
+            for name in sorted(system.find(root))
+            if not any(part.startswith((".", "_")) for part in name.removeprefix(root).split("/"))
+        ]
+        if not names:
+            raise UserError(f"There is no file at {pattern}.")
+        scheme = os.fspath(path).partition("://")[0] + "://" if in_bucket(path) else ""
+        found |= dict.fromkeys(epath.Path(scheme + name) for name in names)
+    return list(found)

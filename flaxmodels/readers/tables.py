@@ -1,0 +1,125 @@
+"""CSV and TSV, and CoNLL's columns of words and tags."""
+
+import csv
+import itertools
+import logging
+import re
+from collections.abc import Iterable, Iterator
+
+from flaxmodels.configs.errors import UserError
+from flaxmodels.readers.columns import Columns
+from flaxmodels.readers.values import Record
+
+_MOST_TITLE_LINES = 10
+_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+# A lone # is a word, as are hashtags.
+_CONLL_COMMENT = re.compile(r"# (\S+ = |id )")
+
+logger = logging.getLogger(__name__)
+
+
+def table_records(
+    lines: Iterable[str], name: str, separator: str, columns: Columns
+) -> Iterator[Record]:
+    """The rows under the first line that names the columns, whose separator they share."""
+    csv.field_size_limit(2**31 - 1)
+    numbered = itertools.dropwhile(lambda line: not line[1].strip(), enumerate(lines, 1))
+    if not (top := list(itertools.islice(numbered, _MOST_TITLE_LINES))):
+        return
+    at, separator, header = _header([line for _, line in top], separator, columns)
+    spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:] if cell)
+    header = [cell.strip().strip('"') for cell in header]
+    if columns.named and all(each.isdigit() for each in columns.named.values()):
+        header, at = [str(number) for number in range(len(header))], -1
+    if at > 0:
+        logger.warning("%s: the lines above the header, line %d, are not read.", name, top[at][0])
+    if twice := [cell for cell in header if cell and header.count(cell) > 1]:
+        raise UserError(f"{name} has two columns named {twice[0]!r}.")
+    columns.find(tuple(header), name)
+    least = len(header) - sum(1 for _ in itertools.takewhile("".__eq__, reversed(header)))
+    body = itertools.chain(top[at + 1 :], numbered)
+    for place, cells in _rows(body, name, separator, len(header), spaced):
+        if not any(cell.strip() for cell in cells):
+            continue
+        if len(cells) < least or any(cell.strip() for cell in cells[len(header) :]):
+            raise UserError(
+                f"{place}: {len(cells)} fields under a header of {len(header)}. "
+                f"A field that holds {separator!r} or a line break needs double quotes."
+            )
+        yield Record(dict(zip(header, cells, strict=False)), place)
+
+
+def _header(lines: list[str], usual: str, columns: Columns) -> tuple[int, str, list[str]]:
+    """The header's place among `lines`, its separator and its cells."""
+    rows = [
+        max(
+            (
+                (separator, next(csv.reader([line], delimiter=separator)))
+                for separator in usual + ",\t;|"
+            ),
+            key=lambda row: len(row[1]),
+        )
+        for line in lines
+    ]
+    filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in rows]
+    for at, (separator, cells) in enumerate(rows):
+        # A title is narrower than the header. Anything else above it could be data.
+        is_widest = filled[at] > max(filled[:at], default=0)
+        if is_widest and columns.fit([cell.strip() for cell in cells]):
+            return at, separator, cells
+    return 0, *rows[0]
+
+
+def _rows(
+    lines: Iterable[tuple[int, str]], name: str, separator: str, width: int, spaced: bool
+) -> Iterator[tuple[str, list[str]]]:
+    lines, ahead = itertools.tee(lines)
+    filled = ((number, line) for number, line in ahead if line.strip())
+    upcoming = next(filled, None)
+    for number, line in lines:
+        place = f"{name}, line {number}"
+        while upcoming and upcoming[0] <= number:
+            upcoming = next(filled, None)
+        # Many TSV files quote nothing, and a lone quote in one would swallow the next rows.
+        tabs = {line.count("\t"), (upcoming[1] if upcoming else line).count("\t")}
+        if separator == "\t" and width > 1 and tabs == {width - 1}:
+            yield place, [_unquoted(cell) for cell in line.split("\t")]
+            continue
+        record = (f"{part}\n" for _, part in itertools.chain([(number, line)], lines))
+        reader = csv.reader(record, delimiter=separator, skipinitialspace=spaced, strict=True)
+        try:
+            yield place, next(reader)
+        except csv.Error as error:
+            raise UserError(f"{place}: a double quote is not closed, or not doubled.") from error
+
+
+def _unquoted(cell: str) -> str:
+    quoted = _QUOTED.fullmatch(cell)
+    return quoted[1].replace('""', '"') if quoted else cell
+
+
+def conll_records(lines: Iterable[str], name: str, columns: Columns) -> Iterator[Record]:
+    """A record for each sentence: its columns by number, and the outer ones by their usual role."""
+    rows: list[list[str]] = []
+    width = start = 0
+    for number, line in enumerate(itertools.chain(lines, [""]), 1):
+        if line.startswith("-DOCSTART-") or (not rows and _CONLL_COMMENT.match(line)):
+            continue
+        if line.strip():
+            line = line.rstrip(" \t")
+            cells = line.split("\t") if "\t" in line else re.split(" +", line.lstrip(" "))
+            is_header = not width and columns.fit(cells) and not any(map(str.isdigit, cells))
+            width = width or max(len(cells), 2)
+            if len(cells) != width:
+                raise UserError(
+                    f"{name}, line {number}: expected {width} columns, with the word first and "
+                    f"its tag last, and found {len(cells)}."
+                )
+            if not is_header:
+                start = start if rows else number
+                rows.append(cells)
+        elif rows:
+            fields = {str(n): list(cells) for n, cells in enumerate(zip(*rows, strict=True))}
+            outer = {"tokens": fields["0"], "tags": fields[str(width - 1)]}
+            yield Record(fields | outer, f"{name}, line {start}")
+            rows = []

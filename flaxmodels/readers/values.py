@@ -1,0 +1,117 @@
+"""A record's fields by role, each checked to be what the task needs."""
+
+import ast
+import json
+import math
+import re
+import unicodedata
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+from flaxmodels.configs.errors import UserError
+from flaxmodels.tokenizer.tokenizer import check_text
+
+Label = str | int | float
+
+_INTEGER = re.compile(r"0|-?[1-9]\d{0,17}")
+_DECIMAL = re.compile(r"[-+]?((\d+\.\d*|\.\d+)(e[-+]?\d+)?|\d+e[-+]?\d+|nan|inf(inity)?)", re.I)
+_WITH_COMMA = re.compile(r"[-+]?\d[\d. ]*,[\d,. ]+")
+
+
+class Record(NamedTuple):
+    fields: dict[str, Any]
+    place: str
+
+
+class ClassName(str):
+    """The name of a class that its file stores as `number`."""
+
+    number: int
+
+    @classmethod
+    def of(cls, name: str, number: int) -> Self:
+        named = cls(name)
+        named.number = number
+        return named
+
+
+class Row:
+    """A record, and the name of the field that plays each role."""
+
+    def __init__(self, record: Record, names: Mapping[str, str]) -> None:
+        self.fields, self.place = record
+        self._names = names
+
+    def __contains__(self, role: str) -> bool:
+        return role in self._names
+
+    def __getitem__(self, role: str) -> Any:
+        name = self._names[role]
+        if name in self.fields:
+            return self.fields[name]
+        value: Any = self.fields
+        try:
+            for key in name.split("."):
+                value = value[int(key) if isinstance(value, list) else key]
+        except (LookupError, TypeError, ValueError):
+            raise self.error(role, "is missing") from None
+        return value
+
+    def get(self, role: str) -> Any:
+        return self[role] if role in self._names else None
+
+    def error(self, role: str, problem: str) -> UserError:
+        return UserError(f"{self.place}: {self._names[role]!r} {problem}.")
+
+    def text(self, role: str) -> str:
+        return self.as_text(role, self[role])
+
+    def as_text(self, role: str, value: Any) -> str:
+        """`value`, which is the role's field or a part of it, if it is text."""
+        check_text(value, f"{self.place}: {self._names[role]!r}")
+        return value
+
+    def nested(self, role: str) -> Any:
+        """The field, or the list or object that a table's cell spells out in JSON or Python."""
+        value = self.get(role)
+        if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+            return value
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                return parse(value.strip())
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+        return value
+
+    def as_label(self, role: str, value: Any) -> Label:
+        """A number, or a name without its outer spaces. Text that spells a number is one."""
+        if isinstance(value, ClassName):
+            return value
+        if isinstance(value, str):
+            value = unicodedata.normalize("NFC", self.as_text(role, value)).strip()
+            plain = unicodedata.normalize("NFKC", value)
+            if _WITH_COMMA.fullmatch(plain):
+                raise self.error(
+                    role, f"is {value!r}. Write a number as 1234.5, and a list as [1, 2]"
+                )
+            if _INTEGER.fullmatch(plain):
+                return int(plain)
+            if _DECIMAL.fullmatch(plain):
+                value = float(plain)
+        if isinstance(value, int):
+            return int(value)
+        if (isinstance(value, str) and value) or (
+            isinstance(value, float) and math.isfinite(value)
+        ):
+            return value
+        raise self.error(role, f"must be a name or a finite number, not {repr(value)[:40]}")
+
+    def number(self, role: str) -> float:
+        value = self.as_label(role, self[role])
+        if isinstance(value, str):
+            raise self.error(role, f"must be a number, not {value[:40]!r}")
+        return value
+
+    def identifier(self, role: str) -> str:
+        value = self[role]
+        return str(value) if isinstance(value, int) else self.as_text(role, value).strip()
