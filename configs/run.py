@@ -23,15 +23,26 @@ def _require_counts(section: Any, prefix: str, least: int, *names: str) -> None:
         _require(value is None or value >= least, prefix + name, f"at least {least}", value)
 
 
+def _only(*objectives: str, default: Any) -> Any:
+    """A setting of some objectives, which the others refuse."""
+    return field(default=default, metadata={"objectives": objectives})
+
+
 @dataclass(frozen=True)
 class ObjectiveConfig:
     """`row_shares[i]` rows are masked at `mask_ratios[i]`. The lowest ratio's head is exported."""
 
     name: Literal["mlm"] = "mlm"
-    mask_ratios: tuple[float, ...] = (0.05, 0.5)
-    row_shares: tuple[int, ...] = (4, 1)
+    mask_ratios: tuple[float, ...] = _only("mlm", default=(0.05, 0.5))
+    row_shares: tuple[int, ...] = _only("mlm", default=(4, 1))
 
     def __post_init__(self) -> None:
+        for key in dataclasses.fields(self):
+            users = key.metadata.get("objectives", [self.name])
+            if self.name not in users and getattr(self, key.name) != key.default:
+                raise UserError(
+                    f"objective.{key.name} is a setting of {' and '.join(users)}, not {self.name}."
+                )
         ratios, shares = list(self.mask_ratios), list(self.row_shares)
         rising = ratios == sorted({round(ratio, 6) for ratio in ratios if 0 < ratio <= 1})
         _require(bool(ratios) and rising, "objective.mask_ratios", "rising, within (0, 1]", ratios)
@@ -49,6 +60,8 @@ class DataConfig:
     holdout: float = 0.0
     length: int = 2048
     text_field: str = "text"
+    columns: dict[str, str] = field(default_factory=dict)
+    shuffle: bool = True
 
     def __post_init__(self) -> None:
         _require(bool(self.train), "data.train", "a file, folder or glob", repr(self.train))
@@ -79,6 +92,7 @@ class OptimizerConfig:
     learning_rate: float = 3e-4
     schedule: Literal["wsd", "cosine", "linear"] = "wsd"
     warmup_steps: int = 0
+    warmup_share: float = 0.0
     decay_share: float = 0.1
     beta1: float = 0.9
     beta2: float = 0.95
@@ -92,8 +106,11 @@ class OptimizerConfig:
         for name in ("learning_rate", "epsilon", "clip_norm"):
             value = getattr(self, name)
             _require(value is None or 0 < value < 1e38, f"optimizer.{name}", "above 0", value)
-        for name, value in (("beta1", self.beta1), ("beta2", self.beta2)):
+        for name in ("beta1", "beta2", "warmup_share"):
+            value = getattr(self, name)
             _require(0 <= value < 1, f"optimizer.{name}", "at least 0 and below 1", value)
+        if self.warmup_steps and self.warmup_share:
+            raise UserError("Set optimizer.warmup_steps or optimizer.warmup_share, not both.")
 
 
 @dataclass(frozen=True)
@@ -134,11 +151,14 @@ class CheckpointConfig:
 
 @dataclass(frozen=True)
 class EvalConfig:
-    every: int = 1000
-    batches: int = 8
+    """`best` is the measure that picks the exported step: "auto", "last", or its name."""
+
+    every: int | Literal["epoch"] = 1000
+    batches: int | None = 8
+    best: str = "auto"
 
     def __post_init__(self) -> None:
-        _require_counts(self, "eval.", 1, "every", "batches")
+        _require_counts(self, "eval.", 1, "batches", *["every"] * (self.every != "epoch"))
 
 
 @dataclass(frozen=True)
@@ -175,7 +195,7 @@ class RunConfig:
     attention: str = "auto"
     distributed: bool = False
     objective: ObjectiveConfig = ObjectiveConfig()
-    data: DataConfig = DataConfig()
+    data: DataConfig = field(default_factory=DataConfig)
     optimizer: OptimizerConfig = OptimizerConfig()
     mesh: MeshConfig = MeshConfig()
     cluster: ClusterConfig = ClusterConfig()

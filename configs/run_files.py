@@ -17,7 +17,14 @@ from flaxmodels.configs.run import REQUIRED, RunConfig, flatten
 _PRESETS = Path(__file__).with_name("presets")
 _KEYS = [*RunConfig(steps=1).flat()]
 # Setting a key of a pair drops what a preset gave for the other.
-_RIVALS = {"steps": "epochs", "epochs": "steps", "init": "branch", "branch": "init"}
+_PAIRS = {
+    "steps": "epochs",
+    "init": "branch",
+    "optimizer.warmup_steps": "optimizer.warmup_share",
+}
+_RIVALS = _PAIRS | {second: first for first, second in _PAIRS.items()}
+# Sections whose keys are the user's to name.
+_OPEN = ("model.", "data.columns.")
 
 
 class _Loader(yaml.SafeLoader):
@@ -103,9 +110,9 @@ def _validated(flat: dict[str, Any]) -> RunConfig:
 
     nested: dict[str, Any] = {}
     for key, value in flat.items():
-        if key not in _KEYS and not key.startswith("model."):
+        if key not in _KEYS and not key.startswith(_OPEN):
             inner = [known for known in _KEYS if known.startswith(f"{key}.")]
-            if value is None and (inner or key == "model"):
+            if value is None and (inner or f"{key}." in _OPEN):
                 continue  # A section whose lines are all commented out.
             near = inner or [known for known in _KEYS if known.endswith(f".{key}")]
             near = near or difflib.get_close_matches(key, _KEYS)

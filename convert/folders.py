@@ -15,7 +15,7 @@ from flaxmodels.configs.errors import UserError
 CONFIG = "config.json"
 ORBAX_PARAMS = "params"
 RUN_FILE = "run.json"
-RUN_VERSION = 1
+RUN_VERSION = 2
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only")
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")

@@ -37,6 +37,10 @@ class Record:
         tokens: the size of each source, to notice one that has changed.
         settings: the run's config, by dotted key.
         checksum: of all the arrays.
+        digest: of the files that records are read from.
+        init: the weights that the run, or the one that it branched from, started with.
+        frozen: the checksum of each frozen model.
+        held_out: the measures of an evaluation at this very step.
     """
 
     step: int
@@ -44,6 +48,10 @@ class Record:
     tokens: list[int]
     settings: dict[str, Any]
     checksum: int = 0
+    digest: int = 0
+    init: str | None = None
+    frozen: dict[str, int] = dataclasses.field(default_factory=dict)
+    held_out: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
 def kept_steps(directory: epath.Path) -> list[int]:
@@ -70,7 +78,7 @@ def restore(checkpoint: epath.Path, like: TrainState) -> TrainState:
         ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as reader,
     ):
         items = dict(reader.restore(checkpoint, args=ocp.args.Composite(**request)).items())
-        if int(_checksum(items)) != expected:
+        if int(checksum(items)) != expected:
             raise ValueError("its arrays are not those that were saved")
     training = items[_TRAINING]
     params = items[ORBAX_PARAMS] | (
@@ -79,13 +87,22 @@ def restore(checkpoint: epath.Path, like: TrainState) -> TrainState:
     return TrainState(training["step"], params, training["optimizer"], like.frozen)
 
 
+@dataclasses.dataclass
+class _OneStep(ocp.checkpoint_managers.PreservationPolicy):
+    step: int | None = None
+
+    def should_preserve(self, checkpoints: Any, *, context: Any) -> list[bool]:
+        return [each.step == self.step for each in checkpoints]
+
+
 class Saver:
     """Saves in the background. An old step is deleted only once a newer one is whole."""
 
     def __init__(self, directory: epath.Path, config: CheckpointConfig) -> None:
         self._directory = directory
         policies = ocp.checkpoint_managers
-        kept: list[Any] = [policies.LatestN(config.keep)]
+        self._best = _OneStep()
+        kept: list[Any] = [policies.LatestN(config.keep), self._best]
         if config.keep_every:
             kept.append(policies.EveryNSteps(config.keep_every))
         options = ocp.CheckpointManagerOptions(
@@ -99,11 +116,12 @@ class Saver:
         self._saving: Future[None] | None = None
         logging.getLogger("absl").addFilter(_is_not_orbax_error)
 
-    def save(self, state: TrainState, record: Record) -> None:
+    def save(self, state: TrainState, record: Record, best_step: int | None = None) -> None:
         """Returns once the arrays are copied, so that the next step may donate them."""
         self.wait()
+        self._best.step = best_step
         items = _items(state)
-        record = dataclasses.replace(record, checksum=int(_checksum(items)))
+        record = dataclasses.replace(record, checksum=int(checksum(items)))
         request: dict[str, Any] = {name: ocp.args.StandardSave(x) for name, x in items.items()}
         request[_RECORD] = ocp.args.JsonSave(dataclasses.asdict(record))
         with self._explaining_failure():
@@ -160,9 +178,10 @@ def _items(state: TrainState) -> dict[str, Any]:
 
 
 @jax.jit
-def _checksum(tree: Any) -> jax.Array:
+def checksum(tree: Any) -> jax.Array:
     """A wrapping sum of the bits, which is the same on any mesh. Orbax itself checks no array."""
-    words = (jax.lax.bitcast_convert_type(leaf, jnp.uint32) for leaf in jax.tree.leaves(tree))
+    leaves = (x if x.itemsize == 4 else x.astype(jnp.float32) for x in jax.tree.leaves(tree))
+    words = (jax.lax.bitcast_convert_type(leaf, jnp.uint32) for leaf in leaves)
     return sum((word.sum(dtype=jnp.uint32) for word in words), jnp.uint32(0))
 
 

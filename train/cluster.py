@@ -80,6 +80,13 @@ def on_primary(work: Callable[[], object]) -> None:
         raise UserError(f"On host 0: {failure}")
 
 
+def as_on_primary(values: dict[str, float]) -> dict[str, float]:
+    """Host 0's values. With many hosts they are rounded to float32."""
+    if jax.process_count() == 1:
+        return values
+    return jax.tree.map(float, multihost_utils.broadcast_one_to_all(values))
+
+
 @contextlib.contextmanager
 def stop_requests() -> Iterator[Callable[[int], signal.Signals | None]]:
     """Gives a function to call at every step. It returns a signal on all hosts at the same step."""

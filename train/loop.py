@@ -2,20 +2,20 @@
 
 import contextlib
 import dataclasses
-import functools
+import math
 import signal
 from typing import Any
 
 import jax
-import numpy as np
 
 from flaxmodels.configs.errors import UserError
+from flaxmodels.train.best import Best
 from flaxmodels.train.checkpoints import Record, Saver, way_back
-from flaxmodels.train.cluster import stop_requests
-from flaxmodels.train.data.stream import Corpus, held_out_batches, training_batches
+from flaxmodels.train.cluster import as_on_primary, stop_requests
+from flaxmodels.train.feeds import Feed
 from flaxmodels.train.logs import Line, Logs
 from flaxmodels.train.monitor import Monitor
-from flaxmodels.train.objectives import SpecialTokens
+from flaxmodels.train.objectives.base import Batch
 from flaxmodels.train.run_folder import RunFolder
 from flaxmodels.train.step import TrainState, TrainStep
 
@@ -28,32 +28,35 @@ class Loop:
     """Holds the state at `position`, and moves both on."""
 
     train_step: TrainStep
-    corpus: Corpus
-    special: SpecialTokens
+    feed: Feed
     run: RunFolder
     saver: Saver
     logs: Logs | None
     state: TrainState
     position: Record
+    best: Best | None
     _skipped_in_a_row: int = 0
+    _updates: dict[tuple[int, ...], Any] = dataclasses.field(default_factory=dict)
 
     def run_to(self, end: int) -> signal.Signals | None:
         """Trains and saves until step `end`, or until a signal, which it returns."""
         config, at = self.train_step.config, self.position
-        update = self.train_step.lower().compile()
-        data = self.corpus, self.train_step.objective, self.train_step.layout
+        steps_per_epoch = -(-self.feed.rows_per_epoch // config.batch_size)
+        period = steps_per_epoch if config.eval.every == "epoch" else config.eval.every
+        watched = self.train_step, self.logs, at.step, end, self.feed.text_length
         with (
             stop_requests() as stop_requested,
-            training_batches(*data, at.rows, end - at.step) as batches,
-            contextlib.closing(Monitor(self.train_step, self.logs, at.step, end)) as monitor,
+            self.feed.batches(at.rows, end - at.step) as batches,
+            contextlib.closing(Monitor(*watched)) as monitor,
         ):
             # Results are read a step late, so that the devices always have their next step.
             unread = None
             save_is_due = False
             for step in range(at.step + 1, end + 1):
-                monitor.before(step)
                 with monitor.waiting_for_data():
                     batch = next(batches)
+                update = self._compiled(monitor, batch)
+                monitor.before(step)
                 self.state, metrics = update(self.state, batch)
                 rows = self.position.rows + config.batch_size
                 self.position = dataclasses.replace(at, step=step, rows=rows)
@@ -62,11 +65,15 @@ class Loop:
                 unread = step, metrics
 
                 stopped_by = stop_requested(step) if step < end else None
-                evaluates = step % config.eval.every == 0 or step == end
+                evaluates = step % period == 0 or step == end
+                # A signal leaves little time, but must not change which step is the best.
+                evaluates &= not stopped_by or self.best is not None
                 save_is_due |= bool(stopped_by) or step == end or self._is_saved(step)
                 if evaluates or save_is_due:
-                    self._read(monitor, step, metrics, evaluates and not stopped_by, step == end)
+                    self._read(monitor, step, metrics, evaluates, step == end)
                     unread = None
+                if self.best and not self._skipped_in_a_row:
+                    save_is_due |= self.best.consider([self.position])
                 # Weights under which the loss is not finite must not push out a good checkpoint.
                 if save_is_due and not self._skipped_in_a_row:
                     self.save()
@@ -82,7 +89,15 @@ class Loop:
     def save(self) -> None:
         if self.logs:
             self.logs.upload()
-        self.saver.save(self.state, self.position)
+        best = self.best and self.best.record
+        self.saver.save(self.state, self.position, best.step if best else None)
+
+    def _compiled(self, monitor: Monitor, batch: Batch) -> Any:
+        if (shape := batch["input_ids"].shape) not in self._updates:
+            jax.block_until_ready(self.state)
+            with monitor.off_the_clock(recurs=False):
+                self._updates[shape] = self.train_step.lower(batch=batch).compile()
+        return self._updates[shape]
 
     def _is_saved(self, step: int) -> bool:
         config = self.train_step.config.checkpoint
@@ -93,30 +108,30 @@ class Loop:
     ) -> None:
         finite = bool(metrics["finite"])
         self._skipped_in_a_row = 0 if finite else self._skipped_in_a_row + 1
-        monitor.after(step, finite)
+        monitor.after(step, finite, metrics["counts"])
         held_out = {}
-        if evaluate and len(self.corpus.held_out):
+        if evaluate and self.feed.has_held_out:
             with monitor.off_the_clock():
-                held_out = self._held_out_losses(monitor)
+                held_out = self._evaluate(monitor)
         if held_out or last or step % self.train_step.config.log.every == 0:
             monitor.write(step, jax.device_get(metrics), held_out)
         if self._skipped_in_a_row == _MOST_SKIPPED:
             raise self._diverged(step)
 
-    def _held_out_losses(self, monitor: Monitor) -> Line:
-        step = self.train_step
-        data = self.corpus, step.objective, step.layout
-        with held_out_batches(*data, step.config.eval.batches) as batches:
-            parts = [jax.device_get(step.evaluate(self.state, batch)) for batch in batches]
-        sums, weights = jax.tree.map(lambda *terms: np.sum(terms, dtype=np.float64), *parts)
-        baseline = {"unigram_loss": self._unigram_loss} if self.logs else {}
-        return monitor.losses("eval_loss", sums, weights) | baseline
-
-    @functools.cached_property
-    def _unigram_loss(self) -> float:
-        config, model = self.train_step.config, self.train_step.objective.model.config
-        rows = config.eval.batches * config.batch_size
-        return self.corpus.unigram_loss(rows, model.vocab_size, self.special.ids)
+    def _evaluate(self, monitor: Monitor) -> Line:
+        sums, weights, others = self.feed.evaluate(
+            lambda batch: jax.device_get(self.train_step.evaluate(self.state, batch))
+        )
+        line = monitor.losses(sums, weights, "eval_") | others
+        if self.best:
+            # All hosts must take the same step for the best, whatever their libraries round.
+            measures = {name: float(x) for name, x in line.items() if name.startswith("eval_")}
+            finite = {name: x for name, x in as_on_primary(measures).items() if math.isfinite(x)}
+            self.position = dataclasses.replace(self.position, held_out=finite)
+            if self.best.measure not in line:
+                self.save()
+                raise self.best.unknown(line)
+        return line
 
     def _diverged(self, step: int) -> UserError:
         self.saver.wait()

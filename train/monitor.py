@@ -1,9 +1,11 @@
 """Turns each step's results into lines of metrics, a progress bar and a profile."""
 
+import collections
 import contextlib
 import datetime
 import logging
 import math
+import re
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -20,21 +22,33 @@ _logger = logging.getLogger(__name__)
 _REPORT_SECONDS = 15
 
 
+def held_out_summary(line: Line) -> str:
+    """A line's held-out measures, but for the parts of its loss."""
+    return ", ".join(
+        f"{name.removeprefix('eval_').removesuffix('_loss')} {value:.3f}"
+        for name, value in line.items()
+        if re.match("eval_(?!loss_)|unigram_", name) and value is not None
+    )
+
+
 class Monitor:
-    """Rates cover the time since the last line, less that of evaluation.
+    """Rates cover the time since the last line, less that of evaluation and compilation.
 
     Only host 0 has `logs`; on the others nothing is written or shown.
     """
 
-    def __init__(self, train_step: TrainStep, logs: Logs | None, step: int, end: int) -> None:
+    def __init__(
+        self, train_step: TrainStep, logs: Logs | None, step: int, end: int, text_length: int
+    ) -> None:
         config, mesh = train_step.config, train_step.mesh
         self._logs, self._end, self._profile = logs, end, config.log.profile
         self._objective = train_step.objective
-        self._batch_tokens = config.batch_size * config.data.length
-        self._token_flops = self._objective.flops_per_token(config.data.length)
+        self._counts = collections.Counter[str]()
+        self._token_flops = self._objective.flops_per_token(text_length)
         peak = config.log.peak_flops or peak_flops(jax.devices()[0].device_kind)
         self._peak_flops = peak and peak * mesh.size
-        self._first = self._since = step, time.monotonic()
+        self._first_step, self._started = step, time.monotonic()
+        self._since = self._started
         self._reported_at = -math.inf
         self._waited = 0.0
         self._unread_waits: list[float] = []
@@ -65,17 +79,21 @@ class Monitor:
         self._unread_waits.append(time.monotonic() - start)
 
     @contextlib.contextmanager
-    def off_the_clock(self) -> Iterator[None]:
+    def off_the_clock(self, recurs: bool = True) -> Iterator[None]:
+        """Work that no rate covers. Only if it `recurs` does the time left allow for more of it."""
         start = time.monotonic()
         yield
-        self._since = self._since[0], self._since[1] + time.monotonic() - start
+        seconds = time.monotonic() - start
+        self._since += seconds
+        self._started += 0 if recurs else seconds
 
     def before(self, step: int) -> None:
         if self._logs and self._profile and step == self._profile[0]:
             jax.profiler.start_trace(self._logs.tensorboard)
             self._is_tracing = True
 
-    def after(self, step: int, finite: bool) -> None:
+    def after(self, step: int, finite: bool, counts: dict[str, Any]) -> None:
+        self._counts.update({name: int(count) for name, count in counts.items()})
         self._bar.update(self._task, completed=step)
         self._waited += self._unread_waits.pop(0)
         self._skipped += not finite
@@ -84,27 +102,27 @@ class Monitor:
         if self._logs and not finite:
             _logger.warning("Step %d is skipped: its loss or gradient is not finite.", step)
 
-    def losses(self, name: str, sums: dict[str, Any], weights: dict[str, Any]) -> Line:
-        """The total as `name`, and each term's mean beside it."""
-        terms = {
-            f"{name}_{term}": sums[term] / weight if weight else math.nan
-            for term, weight in weights.items()
-        }
-        return {name: self._objective.total(sums, weights), **terms}
+    def losses(self, sums: dict[str, Any], weights: dict[str, Any], prefix: str = "") -> Line:
+        """The total as `loss`, and each term's mean: as `loss_TERM` if it is a part of that."""
+        line = {f"{prefix}loss": self._objective.total(sums, weights)}
+        for term, weight in weights.items():
+            name = f"loss_{term}" if term in self._objective.coefficients else term
+            line[prefix + name] = sums[term] / weight if weight else math.nan
+        return line
 
     def write(self, step: int, metrics: dict[str, Any], held_out: Line) -> None:
         if self._logs is None:
             return
         now = time.monotonic()
-        seconds = now - self._since[1]
-        speed = (step - self._since[0]) * self._batch_tokens / seconds
-        flops = speed * self._token_flops
+        seconds = now - self._since
+        rates = {f"{name}_per_second": count / seconds for name, count in self._counts.items()}
+        flops = rates["tokens_per_second"] * self._token_flops
         values = {
-            **self.losses("loss", metrics["sums"], metrics["weights"]),
+            **self.losses(metrics["sums"], metrics["weights"]),
             **held_out,
             "gradient_norm": metrics["gradient_norm"],
             "learning_rate": metrics["learning_rate"],
-            "tokens_per_second": speed,
+            **rates,
             "flops_per_second": flops,
             "mfu": flops / self._peak_flops if self._peak_flops else math.nan,
             "data_wait_seconds": self._waited,
@@ -112,11 +130,12 @@ class Monitor:
         }
         line = {name: float(x) if math.isfinite(x) else None for name, x in values.items()}
         self._logs.write({"step": step, **line, "skipped_steps": self._skipped})
-        self._since, self._waited, self._skipped = (step, now), 0.0, 0
+        self._since, self._waited, self._skipped = now, 0.0, 0
+        self._counts.clear()
         self._report(step, values, now)
 
     def _report(self, step: int, values: Line, now: float) -> None:
-        pace = (now - self._first[1]) / (step - self._first[0])
+        pace = (now - self._started) / (step - self._first_step)
         left = datetime.timedelta(seconds=round(pace * (self._end - step)))
         text = (
             f"step {step:,}/{self._end:,}  loss {values['loss']:.3f}  "
@@ -124,7 +143,7 @@ class Monitor:
         )
         self._bar.update(self._task, description=text)
         if "eval_loss" in values:
-            text += f"  held-out {values['eval_loss']:.3f} (unigram {values['unigram_loss']:.3f})"
+            text += f"  held-out {held_out_summary(values)}"
         elif not self._bar.disable or now - self._reported_at < _REPORT_SECONDS:
             return
         _logger.info(text)

@@ -1,5 +1,6 @@
 """Optimizers and learning-rate schedules."""
 
+import math
 from typing import Any
 
 import jax
@@ -17,10 +18,11 @@ _KERNEL_AXES = {"q_proj": (1, 2), "k_proj": (1, 2), "v_proj": (1, 2), "o_proj": 
 
 def learning_rate(config: OptimizerConfig, steps: int, step: jax.Array) -> jax.Array:
     """The rate for the update that follows `step` others. None of the `steps` updates gets 0."""
-    warmup = (step + 1) / max(config.warmup_steps, 1)
+    warmup_steps = config.warmup_steps or math.ceil(round(config.warmup_share * steps, 6))
+    warmup = (step + 1) / max(warmup_steps, 1)
     decay_steps = config.decay_share * steps
     if config.schedule != "wsd":
-        decay_steps = steps - config.warmup_steps
+        decay_steps = steps - warmup_steps
     left = jnp.clip((steps - step) / max(decay_steps, 1), 0, 1)
     decay = (1 - jnp.cos(jnp.pi * left)) / 2 if config.schedule == "cosine" else left
     return config.learning_rate * jnp.minimum(warmup, decay)

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 import jax
 from etils import epath
 
-from flaxmodels.configs import ModelConfig, config_from_dict
+from flaxmodels.configs import ModelConfig
 from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import RunConfig
+from flaxmodels.convert import sentence_transformers
 from flaxmodels.convert.folders import CONFIG, json_bytes, open_folder
 from flaxmodels.convert.staging import staged_folder
 from flaxmodels.models import model_class, param_shapes
@@ -24,13 +25,17 @@ from flaxmodels.train.data.rows import Rows
 from flaxmodels.train.data.sources import Source, find_source, open_stores
 from flaxmodels.train.data.stream import Corpus
 from flaxmodels.train.data.tokenizing import tokenize
+from flaxmodels.train.feeds import read_sources
+from flaxmodels.train.frozen import read_config
 from flaxmodels.train.layout import BatchLayout
-from flaxmodels.train.objectives import MODEL_HEADS, SpecialTokens
+from flaxmodels.train.objectives import OBJECTIVES, RecordObjective, SpecialTokens
 from flaxmodels.train.run_folder import RunFolder
 from flaxmodels.train.start import Start
 from flaxmodels.train.step import model_config
 
 _logger = logging.getLogger(__name__)
+
+GENERATION_CONFIG = "generation_config.json"
 
 # Above this, accelerators would stand idle for minutes while one host tokenizes.
 _MOST_TEXT_BYTES = 1 << 30
@@ -38,10 +43,10 @@ _TOKENIZER_SAMPLE_CHARACTERS = 10_000_000
 
 
 def prepare(config: RunConfig, run: RunFolder, branch: Start | None) -> None:
-    """Writes `model/` and `tokenized/`, in place of those of an attempt that saved no step."""
+    """Writes `model/` and any `tokenized/`, in place of those of an attempt that saved no step."""
     for folder in (run.model, run.tokenized):
         folder.rmtree(missing_ok=True)
-    run.tokenized.mkdir(parents=True, exist_ok=True)
+    kind = OBJECTIVES[config.objective.name]
     origin = os.fspath(branch.run.model) if branch else config.init
     started = read_config(origin) if origin else None
     model = model_config(config, started)
@@ -55,23 +60,24 @@ def prepare(config: RunConfig, run: RunFolder, branch: Start | None) -> None:
     # Said now, and not after minutes of tokenizing.
     BatchLayout(config.batch_size, config.accumulation, run_mesh(config, model))
 
-    training = [_source(patterns, run) for patterns, _ in config.data.train_sources]
-    sources = {f"train-{number}": source for number, source in enumerate(training)}
-    if config.data.eval:
-        sources["eval"] = _source(config.data.eval_patterns, run)
-    tokenizer = _tokenizer(config, origin, training, model.vocab_size)
-    special_tokens(tokenizer)
+    sources, records = {}, []
+    if issubclass(kind, RecordObjective):
+        if not (config.tokenizer or origin):
+            raise UserError("Set init to the model to fine-tune, or tokenizer for a new model.")
+        records = [x for *_, kept, apart in read_sources(config, kind) for x in (*kept, *apart)]
+    else:
+        sources = _text_sources(config, run)
+    training = [source for name, source in sources.items() if name != "eval"]
+    tokenizer = kind.fitted_tokenizer(_tokenizer(config, origin, training, model.vocab_size))
     model = _fitted(model, tokenizer, config, is_new=started is None)
-
-    stores = {}
-    for name, source in sources.items():
-        stores[name] = [os.fspath(path) for path in source.stores]
-        if source.documents:
-            folder, field = run.tokenized / name, config.data.text_field
-            made = tokenize(source.documents, folder, tokenizer, text_field=field)
-            stores[name].append(f"{name}/{epath.Path(made.store).name}.bin")
-    write_file(run.sources, json_bytes(stores))
-    with staged_folder(run.model, {**tokenizer.files(), CONFIG: json_bytes(model.to_dict())}):
+    model = kind.fitted(config, model, tokenizer, records)
+    if branch and started and model.id2label != started.id2label:
+        raise UserError("A branch cannot change the labels. Use init to take the weights alone.")
+    if sources:
+        special_tokens(tokenizer)
+        _write_stores(config, run, sources, tokenizer)
+    files = {**(read_files(origin) if origin else {}), **tokenizer.files()}
+    with staged_folder(run.model, {**files, CONFIG: json_bytes(model.to_dict())}):
         pass
 
 
@@ -79,10 +85,19 @@ def read_model(run: RunFolder) -> tuple[ModelConfig, Tokenizer]:
     return read_config(os.fspath(run.model)), Tokenizer.load(run.model)
 
 
+def read_files(source: str) -> dict[str, bytes]:
+    """What a model's folder says of its use: how it pools, and how it generates."""
+    folder = open_folder(source)
+    files = sentence_transformers.read_files(folder)
+    if folder.has(GENERATION_CONFIG):
+        files[GENERATION_CONFIG] = folder.path(GENERATION_CONFIG).read_bytes()
+    return files
+
+
 def special_tokens(tokenizer: Tokenizer) -> SpecialTokens:
     bos_id = tokenizer.cls_token_id if tokenizer.bos_token is None else tokenizer.bos_token_id
-    if bos_id is None or tokenizer.mask_token_id is None:
-        raise UserError("The tokenizer needs a mask_token, and a bos_token or cls_token.")
+    if bos_id is None:
+        raise UserError("The tokenizer needs a bos_token or cls_token.")
     return SpecialTokens(bos_id, tokenizer.mask_token_id, tuple(tokenizer.all_special_ids))
 
 
@@ -108,13 +123,36 @@ def open_corpus(config: RunConfig, run: RunFolder, tokenizer: Tokenizer) -> Corp
     return Corpus(training, config.seed, held_out, config.data.holdout)
 
 
-def read_config(source: str) -> ModelConfig:
-    return config_from_dict(open_folder(source).read_json(CONFIG))
+def _text_sources(config: RunConfig, run: RunFolder) -> dict[str, Source]:
+    if config.data.columns or not config.data.shuffle:
+        raise UserError(
+            f"data.columns and data.shuffle are for records, and {config.objective.name} reads "
+            "documents: data.text_field names their column."
+        )
+    run.tokenized.mkdir(parents=True, exist_ok=True)
+    training = enumerate(config.data.train_sources)
+    sources = {f"train-{number}": _source(patterns, run) for number, (patterns, _) in training}
+    if config.data.eval:
+        sources["eval"] = _source(config.data.eval_patterns, run)
+    return sources
+
+
+def _write_stores(
+    config: RunConfig, run: RunFolder, sources: dict[str, Source], tokenizer: Tokenizer
+) -> None:
+    stores = {}
+    for name, source in sources.items():
+        stores[name] = [os.fspath(path) for path in source.stores]
+        if source.documents:
+            folder, field = run.tokenized / name, config.data.text_field
+            made = tokenize(source.documents, folder, tokenizer, text_field=field)
+            stores[name].append(f"{name}/{epath.Path(made.store).name}.bin")
+    write_file(run.sources, json_bytes(stores))
 
 
 def _check_same_weights(config: RunConfig, started: ModelConfig, model: ModelConfig) -> None:
     def shapes(each: ModelConfig) -> object:
-        tree = param_shapes(model_class(each, MODEL_HEADS[config.objective.name])(each))
+        tree = param_shapes(model_class(each, OBJECTIVES[config.objective.name].head)(each))
         return jax.tree.map(lambda leaf: leaf.shape, tree)
 
     if started != model and shapes(started) != shapes(model):
@@ -162,10 +200,12 @@ def _fitted(
     model: ModelConfig, tokenizer: Tokenizer, config: RunConfig, is_new: bool
 ) -> ModelConfig:
     """A new model takes its vocabulary's size and special ids from the tokenizer."""
-    changes = {"architectures": [model_class(model, MODEL_HEADS[config.objective.name]).__name__]}
+    head = OBJECTIVES[config.objective.name].head
+    changes = {"architectures": [model_class(model, head).__name__]}
     if is_new:
         names = [key for key in model.to_dict() if key.endswith("_token_id")]
-        ids = {name: getattr(tokenizer, name) for name in names if name not in config.model}
+        names = [name for name in names if name not in config.model and hasattr(tokenizer, name)]
+        ids = {name: getattr(tokenizer, name) for name in names}
         # A table larger than a given tokenizer is padding for speed, which the user has asked for.
         padded = model.vocab_size if config.tokenizer and "vocab_size" in config.model else 0
         return model.replace(**changes, **ids, vocab_size=max(len(tokenizer), padded))

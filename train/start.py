@@ -24,7 +24,7 @@ _FREE = {
 }
 # What decides which arrays a state has, and so must hold in a branch too.
 _STRUCTURE = {"objective.name", "objective.mask_ratios", "optimizer.name"}
-_DATA_ORDER = {"seed", "data.train", "data.length", "data.holdout"}
+_DATA_ORDER = {"seed", "data.train", "data.length", "data.holdout", "data.shuffle"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +49,9 @@ def with_inherited_data(config: RunConfig, run: RunFolder) -> RunConfig:
     assert origin is not None
     saved = origin.record.settings
     data = {name: saved[f"data.{name}"] for name in ("train", "holdout", "text_field")}
+    prefix = "data.columns."
+    columns = {key.removeprefix(prefix): saved[key] for key in saved if key.startswith(prefix)}
+    data["columns"] = config.data.columns or columns
     data["eval"] = config.data.eval or saved["data.eval"]
     return dataclasses.replace(config, data=dataclasses.replace(config.data, **data))
 

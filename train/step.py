@@ -1,5 +1,6 @@
 """The train step: one pure function of state and batch, built without data, files or devices."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -16,8 +17,9 @@ from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import RunConfig
 from flaxmodels.sharding import param_shardings
 from flaxmodels.train.data.rows import Row
+from flaxmodels.train.frozen import read_weights
 from flaxmodels.train.layout import BatchLayout
-from flaxmodels.train.objectives import Objective, SpecialTokens, make_objective
+from flaxmodels.train.objectives import Objective, SpecialTokens, TextObjective, make_objective
 from flaxmodels.train.objectives.base import Batch, Params, Terms
 from flaxmodels.train.optimizer import learning_rate, update_direction
 
@@ -75,7 +77,8 @@ class TrainStep:
         self.layout = BatchLayout(config.batch_size, config.accumulation, mesh)
         self._direction = update_direction(config.optimizer)
 
-        shapes = jax.eval_shape(self._fresh_state, None)
+        frozen = {name: each.shapes() for name, each in self.objective.frozen_models().items()}
+        shapes = dataclasses.replace(jax.eval_shape(self._fresh_state, None), frozen=frozen)
         self._shardings = param_shardings(shapes, mesh)
         self.abstract_state: TrainState = jax.tree.map(
             lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
@@ -98,25 +101,43 @@ class TrainStep:
     @functools.cached_property
     def abstract_batch(self) -> Batch:
         examples = self._random_examples(range(self.layout.rows), seed=0)
-        return self.layout.abstract(self.objective.collate(examples))
+        return self.layout.abstract(self._on_text.collate(examples))
 
-    def lower(self, platform: str | None = None) -> jax.stages.Lowered:
-        """The step, lowered for the mesh's devices. An abstract mesh needs its `platform`."""
-        traced = self.jitted.trace(self.abstract_state, self.abstract_batch)
+    def lower(self, platform: str | None = None, batch: Batch | None = None) -> jax.stages.Lowered:
+        """The step, lowered for the mesh's devices. An abstract mesh needs its `platform`.
+
+        An objective that learns from records needs a `batch`, or its shapes.
+        """
+        traced = self.jitted.trace(self.abstract_state, batch or self.abstract_batch)
         return traced.lower(lowering_platforms=(platform,) if platform else None)
 
     def init_state(self, params: Params | None = None) -> TrainState:
         """The state at step 0, born sharded, from the seed or from the model's `params`."""
-        return jax.jit(self._fresh_state, out_shardings=self._shardings)(params)
+        shardings = dataclasses.replace(self._shardings, frozen={})
+        state = jax.jit(self._fresh_state, out_shardings=shardings)(params)
+        return dataclasses.replace(state, frozen=self.frozen())
 
     def frozen(self) -> Params:
-        """The objective's frozen weights, which a restored state lacks."""
-        return jax.jit(self.objective.frozen, out_shardings=self._shardings.frozen)()
+        """The objective's frozen weights, read from their sources. A restored state lacks them."""
+        weights = {
+            name: each.held(read_weights(each.source, each.model, self.mesh, self.config.seed))
+            for name, each in self.objective.frozen_models().items()
+        }
+        return jax.device_put(weights, self._shardings.frozen)
 
     def random_batch(self, seed: int = 0) -> Batch:
         """A batch of random ids, with one document in each row."""
         examples = self._random_examples(self.layout.local_rows(), seed)
-        return self.layout.assemble(examples, self.objective.collate)
+        return self.layout.assemble(examples, self._on_text.collate)
+
+    @property
+    def _on_text(self) -> TextObjective:
+        if not isinstance(self.objective, TextObjective):
+            raise UserError(
+                f"The batches of {self.config.objective.name} take their shapes from its records, "
+                "so it cannot be sized without them."
+            )
+        return self.objective
 
     def _random_examples(self, indices: Any, seed: int) -> list[Any]:
         length, vocab_size = self.config.data.length, self.objective.model.config.vocab_size
@@ -126,7 +147,7 @@ class TrainStep:
             row = Row(
                 rng.integers(vocab_size, size=length, dtype=np.int32), np.ones(length, np.int32)
             )
-            return self.objective.example(row, index, rng)
+            return self._on_text.example(row, index, rng)
 
         return [example(index) for index in indices]
 
@@ -145,7 +166,7 @@ class TrainStep:
         params = self.objective.init(self._key(_INIT_STREAM), loaded)
         params = jax.tree.map(lambda x: x.astype(jnp.float32), params)
         optimizer = self._direction.init(params)
-        return TrainState(jnp.zeros((), jnp.int32), params, optimizer, self.objective.frozen())
+        return TrainState(jnp.zeros((), jnp.int32), params, optimizer, {})
 
     def _update(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Any]]:
         settings = self.config.optimizer
@@ -168,12 +189,10 @@ class TrainStep:
             (state.params, state.optimizer),
         )
         metrics = {"loss": loss, "gradient_norm": norm, "learning_rate": rate, "finite": finite}
-        metrics |= {"sums": sums, "weights": weights}
+        metrics |= {"sums": sums, "weights": weights, "counts": self.objective.counts(batch)}
         return TrainState(state.step + 1, params, optimizer, state.frozen), metrics
 
-    def _evaluate(self, state: TrainState, batch: Batch) -> tuple[Terms, Terms]:
-        """Each term's sum and weight, without dropout."""
-        sums = jax.lax.map(
-            lambda x: self.objective.sums(state.params, state.frozen, x, None), batch
-        )
-        return jax.tree.map(jnp.sum, sums), self.objective.weights(batch)
+    def _evaluate(self, state: TrainState, batch: Batch) -> tuple[Terms, Terms, Batch]:
+        """Each term's sum and weight, and the predictions, without dropout."""
+        sums, predictions = self.objective.evaluate(state.params, state.frozen, batch)
+        return sums, self.objective.weights(batch), predictions

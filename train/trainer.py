@@ -9,21 +9,31 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
+from flaxmodels.configs import ModelConfig
 from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import REQUIRED, RunConfig
 from flaxmodels.configs.run_files import load_run_config, to_yaml
 from flaxmodels.convert.staging import check_destination
-from flaxmodels.loading.loaded_model import LoadedModel
-from flaxmodels.loading.loader import load
+from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.train import checkpoints, cluster, prepare, start
+from flaxmodels.train.best import Best
 from flaxmodels.train.checkpoints import Record, Saver
 from flaxmodels.train.data.files import write_file
-from flaxmodels.train.data.stream import Corpus
+from flaxmodels.train.exporting import export
+from flaxmodels.train.feeds import Feed, RecordFeed, TextFeed
+from flaxmodels.train.frozen import read_weights
+from flaxmodels.train.layout import BatchLayout
 from flaxmodels.train.logs import Line, Logs
 from flaxmodels.train.loop import Loop
-from flaxmodels.train.objectives import MODEL_HEADS, make_objective
-from flaxmodels.train.objectives.base import exported
+from flaxmodels.train.objectives import (
+    OBJECTIVES,
+    Objective,
+    SpecialTokens,
+    TextObjective,
+    make_objective,
+)
 from flaxmodels.train.run_folder import RunFolder
 from flaxmodels.train.step import TrainState, TrainStep
 
@@ -34,13 +44,15 @@ _logger = logging.getLogger(__name__)
 class TrainResult:
     """Either `export` names the exported model, or `stopped_by` the signal that came first.
 
-    `metrics` is the last line of metrics.jsonl, on host 0.
+    `metrics` is the last line of metrics.jsonl, on host 0. `best` has the `step` that was
+    exported and its held-out measures, if those chose it.
     """
 
     step: int
     metrics: Line
     export: str | None
     stopped_by: signal.Signals | None
+    best: Line | None = None
 
 
 def train(
@@ -85,80 +97,138 @@ def _opened(config: RunConfig, run: RunFolder) -> Iterator[None]:
 
 
 def _train(config: RunConfig, run: RunFolder, stack: contextlib.ExitStack) -> TrainResult:
-    model, tokenizer = prepare.read_model(run)
-    special, corpus = prepare.special_tokens(tokenizer), prepare.open_corpus(config, run, tokenizer)
-    steps = config.total_steps(corpus.rows_per_epoch)
-    end = config.last_step(steps)
-    mesh = cluster.run_mesh(config, model)
-    scheduled = dataclasses.replace(config, steps=steps, epochs=None)
-    train_step = TrainStep(scheduled, mesh, make_objective(config, model, special))
-
     own = start.own_start(config, run)
     origin = own or start.branch_start(config)
-    position = _position(config, corpus, origin, is_own=own is not None)
+    init = origin.record.init if origin else config.init
+    (model, tokenizer), files = prepare.read_model(run), prepare.read_files(os.fspath(run.model))
+    mesh = cluster.run_mesh(config, model)
+    settled = dataclasses.replace(config, init=init, branch=None)
+    objective, feed = _open_feed(settled, run, model, tokenizer, files, mesh)
+    steps = config.total_steps(feed.rows_per_epoch)
+    end = config.last_step(steps)
+    train_step = TrainStep(dataclasses.replace(settled, steps=steps, epochs=None), mesh, objective)
+
+    position = Record(0, 0, feed.tokens, config.flat(), digest=feed.digest, init=init)
+    if origin:
+        position = _going_on(position, origin, config, is_own=own is not None)
     if position.step > end:
         key = "stop_at" if end < steps else "steps" if config.steps else "epochs"
         raise UserError(f"{key} ends the run at step {end}, but it has reached {position.step}.")
+    best = _best_so_far(config, run, objective, feed)
     state = _first_state(train_step, origin)
+    position = dataclasses.replace(position, frozen=_frozen_checksums(train_step, state, own))
 
     logs = None
     if cluster.is_primary():
         write_file(run.config, to_yaml(config).encode())
         logs = stack.enter_context(contextlib.closing(Logs(config, run, position.step)))
-        _announce(train_step, corpus, origin, end)
+        _announce(train_step, feed, origin, end)
     saver = stack.enter_context(contextlib.closing(Saver(run.checkpoints, config.checkpoint)))
-    loop = Loop(train_step, corpus, special, run, saver, logs, state, position)
+    loop = Loop(train_step, feed, run, saver, logs, state, position, best)
+    del state
     if origin and not own:
         loop.save()  # The other run may delete the step that this one came from.
     stopped_by = loop.run_to(end) if position.step < end else None
+    result = TrainResult(loop.position.step, logs.last if logs else {}, None, stopped_by)
+    if stopped_by:
+        return result
 
-    if not stopped_by:
-        trained = LoadedModel(train_step.objective.model, exported(loop.state.params), tokenizer)
-        trained.save(run.export, overwrite=True)
-    export = None if stopped_by else os.fspath(run.export)
-    return TrainResult(loop.position.step, logs.last if logs else {}, export, stopped_by)
+    chosen = best.record if best and best.record else loop.position
+    params = loop.state.params
+    del loop  # Only the weights are exported, and the best step's need room.
+    if chosen.step != result.step:
+        del params
+        checkpoint = run.checkpoints / str(chosen.step)
+        params = checkpoints.restore(checkpoint, train_step.abstract_state).params
+    export(train_step, params, tokenizer, files, run.export)
+    measures = {"step": chosen.step, **chosen.held_out} if best and best.record else None
+    return dataclasses.replace(result, export=os.fspath(run.export), best=measures)
 
 
-def _position(
-    config: RunConfig, corpus: Corpus, origin: start.Start | None, is_own: bool
-) -> Record:
-    if origin is None:
-        return Record(0, 0, corpus.tokens, config.flat())
-    if is_own and origin.record.tokens != corpus.tokens:
+def _open_feed(
+    config: RunConfig,
+    run: RunFolder,
+    model: ModelConfig,
+    tokenizer: Tokenizer,
+    files: Mapping[str, bytes],
+    mesh: Mesh,
+) -> tuple[Objective, Feed]:
+    layout = BatchLayout(config.batch_size, config.accumulation, mesh)
+    on_text = issubclass(OBJECTIVES[config.objective.name], TextObjective)
+    special = prepare.special_tokens(tokenizer) if on_text else SpecialTokens()
+    objective: Any = make_objective(config, model, special, files)
+    if on_text:
+        corpus = prepare.open_corpus(config, run, tokenizer)
+        return objective, TextFeed(config, corpus, objective, layout, special)
+    return objective, RecordFeed(config, objective, layout, tokenizer)
+
+
+def _going_on(fresh: Record, origin: start.Start, config: RunConfig, is_own: bool) -> Record:
+    saved = origin.record
+    if is_own and saved.digest != fresh.digest:
         raise UserError(
-            f"data.train had {origin.record.tokens} tokens and now has {corpus.tokens}. Restore "
-            "the stores, or branch from this run."
+            "The files of data.train or data.eval have changed since the run began. Restore them, "
+            "or branch from this run."
         )
-    rows = origin.first_row(config.data.length)
-    return Record(origin.record.step, rows, corpus.tokens, config.flat())
+    if is_own and not fresh.digest and saved.tokens != fresh.tokens:
+        raise UserError(
+            f"data.train had {saved.tokens} tokens and now has {fresh.tokens}. Restore the stores, "
+            "or branch from this run."
+        )
+    rows = saved.rows if fresh.digest else origin.first_row(config.data.length)
+    return dataclasses.replace(fresh, step=saved.step, rows=rows)
+
+
+def _best_so_far(
+    config: RunConfig, run: RunFolder, objective: Objective, feed: Feed
+) -> Best | None:
+    name = {"auto": objective.best, "last": None}.get(config.eval.best, config.eval.best)
+    if name and not feed.has_held_out and config.eval.best != "auto":
+        raise UserError(f"eval.best={name} needs data.eval, or enough data for data.holdout.")
+    if not name or not feed.has_held_out:
+        return None
+    best = Best(f"eval_{name.removeprefix('eval_')}")
+    steps = checkpoints.kept_steps(run.checkpoints)
+    best.consider(checkpoints.read_record(run.checkpoints / str(step)) for step in steps)
+    return best
 
 
 def _first_state(train_step: TrainStep, origin: start.Start | None) -> TrainState:
-    config, objective = train_step.config, train_step.objective
+    config = train_step.config
     if origin:
         state = checkpoints.restore(origin.checkpoint, train_step.abstract_state)
         return dataclasses.replace(state, frozen=train_step.frozen())
     if not config.init:
         return train_step.init_state()
-    head, mesh = MODEL_HEADS[config.objective.name], train_step.mesh
-    options: dict[str, Any] = {"config": objective.model.config, "mesh": mesh, "seed": config.seed}
-    return train_step.init_state(
-        dict(load(config.init, head=head, dtype="float32", **options).params)
-    )
+    model, mesh = train_step.objective.model, train_step.mesh
+    return train_step.init_state(read_weights(config.init, model, mesh, config.seed))
 
 
-def _announce(train_step: TrainStep, corpus: Corpus, origin: start.Start | None, end: int) -> None:
+def _frozen_checksums(
+    train_step: TrainStep, state: TrainState, own: start.Start | None
+) -> dict[str, int]:
+    found = {name: int(checkpoints.checksum(weights)) for name, weights in state.frozen.items()}
+    for name, frozen in train_step.objective.frozen_models().items():
+        if own and own.record.frozen.get(name) != found[name]:
+            raise UserError(
+                f"The run's {name}, {frozen.source}, has other weights than when the run began. "
+                "Restore them, or branch from this run."
+            )
+    return found
+
+
+def _announce(train_step: TrainStep, feed: Feed, origin: start.Start | None, end: int) -> None:
     config = train_step.config
     size = sum(leaf.size for leaf in jax.tree.leaves(train_step.abstract_state.params))
     axes = " × ".join(f"{count} {name}" for name, count in train_step.mesh.shape.items())
-    epochs = end * config.batch_size / corpus.rows_per_epoch
+    epochs = end * config.batch_size / feed.rows_per_epoch
     _logger.info(
         f"Training {size:,} parameters on {axes} ({jax.default_backend()}) to step {end:,}: "
-        f"{epochs:.3g} epochs of {sum(corpus.tokens):,} tokens."
+        f"{epochs:.3g} epochs of {sum(feed.tokens):,} tokens."
     )
     if origin:
         _logger.info(f"Going on from {origin.checkpoint}.")
-    if config.data.holdout and not len(corpus.held_out):
+    if config.data.holdout and not feed.has_held_out:
         _logger.warning("There is no held-out loss: the data has too few rows for data.holdout.")
 
 

@@ -25,6 +25,7 @@ def train(config: Config, settings: Settings = None, json: JsonFlag = False) -> 
     run_config = load_run_config(config, settings or ())  # A typo need not wait for JAX to load.
     import flaxmodels.train
     from flaxmodels.train.checkpoints import SaveError
+    from flaxmodels.train.monitor import held_out_summary
 
     try:
         result = flaxmodels.train.train(run_config)
@@ -35,16 +36,21 @@ def train(config: Config, settings: Settings = None, json: JsonFlag = False) -> 
         # and Orbax reports each write that is still under way.
         print(f"Error: {printable(str(error))}", file=sys.stderr, flush=True)
         os._exit(1)
-    metrics = result.metrics
+    metrics, best = result.metrics, {"best": result.best} if result.best else {}
     if json:
-        print_json({**metrics, "step": result.step, "export": result.export})
+        print_json({**metrics, "step": result.step, "export": result.export, **best})
     elif result.stopped_by:
         print(f"Saved step {result.step} on {result.stopped_by.name}. The same command resumes.")
     else:
-        if metrics.get("eval_loss") is not None:
+        step = (result.best or {}).get("step", result.step)
+        if result.best or "unigram_loss" not in metrics:
+            if summary := held_out_summary(result.best or metrics):
+                print(f"Held-out {summary}.")
+        elif metrics["eval_loss"] is not None:
             loss, unigram = metrics["eval_loss"], metrics["unigram_loss"]
             print(f"Held-out loss {loss:.3f}; unigram frequencies give {unigram:.3f}.")
-        print(printable(f"Exported step {result.step} to {result.export}."))
+        which = f"step {step}, the best of {result.step}," if result.best else f"step {step}"
+        print(printable(f"Exported {which} to {result.export}."))
     if result.stopped_by:
         raise typer.Exit(128 + result.stopped_by)
 

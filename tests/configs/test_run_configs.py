@@ -64,7 +64,7 @@ def test_a_bad_setting_is_named(setting, message):
     ("text", "message"),
     [
         ("base: run.yaml", "its own base"),
-        ("base: tiny", "nor a preset: tiny-mlm, "),
+        ("base: tiny", "nor a preset: .*tiny-mlm, "),
         ("- steps", "key: value"),
         ("steps: !!python/name:os.system", "not valid YAML"),
     ],

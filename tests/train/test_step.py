@@ -189,7 +189,7 @@ def test_r3_packed_documents_do_not_see_each_other(tmp_path):
 
 
 class Linear(Objective):
-    """A loss whose gradient is `slope` at every weight, times a frozen 1."""
+    """A loss whose gradient is `slope` at every weight, beside an `offset`."""
 
     def __init__(self, params):
         self.params, self.coefficients = params, {"only": 1.0}
@@ -197,17 +197,17 @@ class Linear(Objective):
     def init(self, key, loaded):
         return self.params
 
-    def frozen(self):
-        return {"one": jnp.ones(())}
+    def counts(self, batch):
+        return {}
 
     def weights(self, batch):
         return {"only": jnp.ones(())}
 
     def sums(self, params, frozen, batch, key):
         total = sum(x.astype(jnp.bfloat16).sum() for x in jax.tree.leaves(params))
-        return {"only": batch["slope"] * frozen["one"] * total + batch["offset"]}
+        return {"only": batch["slope"] * total + batch["offset"]}
 
-    example = collate = flops_per_token = None
+    build = flops_per_token = None
 
 
 def constant_rate(params, rate, **settings):
@@ -238,7 +238,6 @@ def test_r4_small_updates_add_up_under_bfloat16():
     for _ in range(100):
         state, _ = step(state, sloped(1))
     assert float(state.params["norm"]["scale"][0]) == pytest.approx(0.99, abs=1e-5)
-    assert state.frozen == {"one": 1}
 
 
 @pytest.mark.parametrize("batch", [sloped(np.nan), sloped(1e30), sloped(1, np.inf)])

@@ -12,7 +12,7 @@ import numpy as np
 from flaxmodels.train.data.files import READ_THREADS
 from flaxmodels.train.data.rows import Row, Rows
 from flaxmodels.train.layout import BatchLayout
-from flaxmodels.train.objectives import Objective
+from flaxmodels.train.objectives import TextObjective
 from flaxmodels.train.objectives.base import Batch
 
 _TURNED_ROWS = 64
@@ -94,7 +94,7 @@ def _split(rows: Rows, period: int | None) -> tuple[Any, Any]:
 
 
 def training_batches(
-    corpus: Corpus, objective: Objective, layout: BatchLayout, first_row: int, count: int
+    corpus: Corpus, objective: TextObjective, layout: BatchLayout, first_row: int, count: int
 ) -> contextlib.AbstractContextManager[Iterator[Batch]]:
     """`count` batches on the devices, from row `first_row` of the stream, made ahead of use."""
 
@@ -106,7 +106,7 @@ def training_batches(
 
 
 def held_out_batches(
-    corpus: Corpus, objective: Objective, layout: BatchLayout, most: int
+    corpus: Corpus, objective: TextObjective, layout: BatchLayout, most: int
 ) -> contextlib.AbstractContextManager[Iterator[Batch]]:
     """Up to `most` batches of held-out rows. Padding fills the last."""
     rows = corpus.held_out
@@ -123,7 +123,7 @@ def held_out_batches(
 @contextlib.contextmanager
 def _batches(
     example: Callable[[int], Any],
-    objective: Objective,
+    objective: TextObjective,
     layout: BatchLayout,
     count: int,
     threads: int,

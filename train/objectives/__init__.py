@@ -1,21 +1,38 @@
 """Objectives: how to build a batch, and its named loss terms."""
 
+from collections.abc import Mapping
+
 from flaxmodels.configs import ModelConfig
 from flaxmodels.configs.run import RunConfig
 from flaxmodels.models import model_class
-from flaxmodels.train.objectives.base import Objective, SpecialTokens
+from flaxmodels.train.objectives.base import Objective, SpecialTokens, TextObjective
 from flaxmodels.train.objectives.masked_lm import MaskedLM
+from flaxmodels.train.objectives.records import RecordObjective
 
-__all__ = ["MODEL_HEADS", "MaskedLM", "Objective", "SpecialTokens", "make_objective"]
+__all__ = [
+    "OBJECTIVES",
+    "MaskedLM",
+    "Objective",
+    "RecordObjective",
+    "SpecialTokens",
+    "TextObjective",
+    "make_objective",
+]
 
-# The head that each objective trains.
-MODEL_HEADS = {"mlm": "masked-lm"}
+# By the names that `ObjectiveConfig.name` lists.
+OBJECTIVES: dict[str, type[Objective]] = {
+    "mlm": MaskedLM,
+}
 
 
 def make_objective(
-    config: RunConfig, model_config: ModelConfig, special: SpecialTokens
+    config: RunConfig,
+    model_config: ModelConfig,
+    special: SpecialTokens,
+    files: Mapping[str, bytes] | None = None,
 ) -> Objective:
-    module = model_class(model_config, MODEL_HEADS[config.objective.name])
+    kind = OBJECTIVES[config.objective.name]
+    module = model_class(model_config, kind.head)
     remat = None if config.remat == "none" else config.remat
     model = module(model_config, config.dtype, config.attention, remat, config.unroll)
-    return MaskedLM(config.objective, model, special)
+    return kind.build(config, model, special, files or {})

@@ -2,17 +2,23 @@
 
 import abc
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from flaxmodels.models import Model
+from flaxmodels.configs import ModelConfig
+from flaxmodels.configs.run import RunConfig
+from flaxmodels.models import Model, init_params
 from flaxmodels.sharding import constrain, path_names
 from flaxmodels.train.data.rows import Row
+from flaxmodels.train.frozen import Frozen
+
+if TYPE_CHECKING:
+    from flaxmodels.tokenizer import Tokenizer
 
 Params = dict[str, Any]
 Batch = dict[str, Any]
@@ -27,35 +33,57 @@ class SpecialTokens:
     """What batches need of the tokenizer. The defaults serve where no text is read."""
 
     bos_id: int = 0
-    mask_id: int = 1
+    mask_id: int | None = 1
     ids: tuple[int, ...] = (0, 1)
 
 
 class Objective(abc.ABC):
-    """Builds batches on the host, and scores them on the devices.
+    """Scores batches on the devices. `TextObjective` and `RecordObjective` also build them.
 
     The loss is the sum over named terms of `coefficient * sum / weight`. A weight is known from the
-    batch alone, so that each part of a batch can be divided by the weight of the whole.
+    batch alone, so that each part of a batch can be divided by the weight of the whole. A term with
+    no coefficient is only reported.
+
+    Attributes:
+        head: of the model that is trained, as in `models.HEADS`.
+        best: the held-out measure that picks the step to export. Without one, it is the last.
     """
 
+    head: ClassVar[str]
     model: Model
     coefficients: dict[str, float]
+    best: str | None = None
 
+    @classmethod
     @abc.abstractmethod
-    def init(self, key: jax.Array, loaded: Params | None) -> Params:
-        """All trained weights, from the model's `loaded` ones if there are any."""
+    def build(
+        cls, config: RunConfig, model: Model, special: SpecialTokens, files: Mapping[str, bytes]
+    ) -> "Objective":
+        """The objective of a run. `files` came with its first weights, as `LoadedModel.files`."""
 
-    def frozen(self) -> Params:
-        """Weights that the loss reads and no update changes. Checkpoints leave them out."""
+    @classmethod
+    def fitted_tokenizer(cls, tokenizer: "Tokenizer") -> "Tokenizer":
+        """The tokenizer that a new run uses and exports."""
+        return tokenizer
+
+    @classmethod
+    def fitted(
+        cls, config: RunConfig, model: ModelConfig, tokenizer: "Tokenizer", records: Sequence[Any]
+    ) -> ModelConfig:
+        """A new run's model config, with what its records decide. What cannot work is refused."""
+        return model
+
+    def init(self, key: jax.Array, loaded: Params | None) -> Params:
+        """All weights that could be trained, from the model's `loaded` ones if there are any."""
+        return dict(loaded or init_params(self.model, key))
+
+    def frozen_models(self) -> dict[str, Frozen]:
+        """Their weights reach the loss as `frozen`, by the same names. Checkpoints lack them."""
         return {}
 
-    @abc.abstractmethod
-    def example(self, row: Row, index: int, rng: np.random.Generator) -> Any:
-        """Prepares row `index` of the global stream."""
-
-    @abc.abstractmethod
-    def collate(self, examples: Sequence[Any]) -> Batch:
-        """Arrays for one device's consecutive examples. Devices' are joined on the first axis."""
+    def export_files(self) -> dict[str, bytes]:
+        """What the export holds beside the model and its tokenizer."""
+        return {}
 
     @abc.abstractmethod
     def weights(self, batch: Batch) -> Terms:
@@ -65,9 +93,36 @@ class Objective(abc.ABC):
     def sums(self, params: Params, frozen: Params, batch: Batch, key: jax.Array | None) -> Terms:
         """Each term's summed loss. Without a `key` there is no dropout."""
 
+    def scores(
+        self, params: Params, frozen: Params, batch: Batch, key: jax.Array | None
+    ) -> tuple[Terms, Batch]:
+        """The sums, and any predictions."""
+        return self.sums(params, frozen, batch, key), {}
+
+    @abc.abstractmethod
+    def counts(self, batch: Batch) -> Terms:
+        """The `tokens` in a batch, and whatever else the logs give by the second."""
+
     @abc.abstractmethod
     def flops_per_token(self, length: int) -> float:
         """The model FLOPs of the forward and backward passes."""
+
+    def apply(self, params: Params, *args: Any, key: jax.Array | None = None, **named: Any) -> Any:
+        """`model.apply`, with `key` for dropout."""
+        variables = {"params": exported(for_compute(params, self.model.dtype))}
+        rngs = None if key is None else {"dropout": key}
+        return self.model.apply(variables, *args, rngs=rngs, **named)
+
+    def hidden(self, params: Params, batch: Batch, key: jax.Array | None) -> jax.Array:
+        """The final states [rows, time, width] of a batch's texts."""
+        return self.apply(
+            params,
+            batch["input_ids"],
+            segment_ids=batch["segment_ids"],
+            deterministic=key is None,
+            key=key,
+            method="encode" if hasattr(self.model, "encode") else None,
+        ).last_hidden_state
 
     def total(self, sums: Any, weights: Any) -> Any:
         """The loss. A term with no targets adds nothing."""
@@ -97,6 +152,32 @@ class Objective(abc.ABC):
             zeros,
             (batches, keys),
         )[0]
+
+    def evaluate(self, params: Params, frozen: Params, batches: Batch) -> tuple[Terms, Batch]:
+        """The terms' sums without dropout, and predictions [micro-batches, examples, ...]."""
+        sums, predictions = jax.lax.map(lambda x: self.scores(params, frozen, x, None), batches)
+        return jax.tree.map(jnp.sum, sums), predictions
+
+
+class TextObjective(Objective):
+    """Learns from the rows of a token stream. It is made from (ObjectiveConfig, model, special)."""
+
+    @classmethod
+    def build(
+        cls, config: RunConfig, model: Model, special: SpecialTokens, files: Mapping[str, bytes]
+    ) -> "TextObjective":
+        return cls(config.objective, model, special)  # type: ignore[call-arg]
+
+    @abc.abstractmethod
+    def example(self, row: Row, index: int, rng: np.random.Generator) -> Any:
+        """Prepares row `index` of the global stream."""
+
+    @abc.abstractmethod
+    def collate(self, examples: Sequence[Any]) -> Batch:
+        """Arrays for one device's consecutive examples. Devices' are joined on the first axis."""
+
+    def counts(self, batch: Batch) -> Terms:
+        return {"tokens": jnp.float32(batch["input_ids"].size)}
 
 
 def exported(params: Params) -> Params:

@@ -2,24 +2,27 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from flaxmodels.configs.run import ObjectiveConfig
+from flaxmodels.configs import ModelConfig
+from flaxmodels.configs.errors import UserError
+from flaxmodels.configs.run import ObjectiveConfig, RunConfig
 from flaxmodels.models import Model, init_params, param_shapes
 from flaxmodels.models.losses import IGNORED
 from flaxmodels.sharding import constrain
+from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.train.data.rows import Row
 from flaxmodels.train.flops import matmul_flops, transformer_flops
 from flaxmodels.train.objectives.base import (
     AUXILIARY,
     Batch,
-    Objective,
     Params,
     SpecialTokens,
     Terms,
+    TextObjective,
     exported,
     for_compute,
 )
@@ -35,12 +38,22 @@ class MaskedRow(NamedTuple):
     labels: np.ndarray
 
 
-class MaskedLM(Objective):
+class MaskedLM(TextObjective):
     """A batch has `input_ids` and `segment_ids` [rows, time].
 
     For each term, such as `mask_5`, it has `positions/TERM` and `labels/TERM` [groups, capacity].
     Positions count through all the rows of a group.
     """
+
+    head = "masked-lm"
+
+    @classmethod
+    def fitted(
+        cls, config: RunConfig, model: ModelConfig, tokenizer: Tokenizer, records: Sequence[Any]
+    ) -> ModelConfig:
+        if tokenizer.mask_token_id is None:
+            raise UserError("The tokenizer needs a mask_token, and a bos_token or cls_token.")
+        return model
 
     def __init__(self, config: ObjectiveConfig, model: Model, special: SpecialTokens) -> None:
         self.model, self._mask_id = model, special.mask_id

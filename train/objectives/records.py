@@ -1,0 +1,106 @@
+"""Objectives that learn from records, and the ways to read their packed batches."""
+
+import abc
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from flaxmodels.configs.run import RunConfig
+from flaxmodels.models import Model, param_shapes
+from flaxmodels.tokenizer import Tokenizer
+from flaxmodels.train.data.examples import Example
+from flaxmodels.train.flops import transformer_flops
+from flaxmodels.train.objectives.base import Batch, Objective, Params, SpecialTokens, Terms
+
+__all__ = ["Example", "RecordObjective", "pool", "sum_by_text", "unpack"]
+
+
+class RecordObjective(Objective):
+    """Turns records into `Example`s, and scores the batches that `examples.collate` describes.
+
+    Attributes:
+        read: one of `flaxmodels.readers`.
+        size_exponent: if set, each entry of a list in `data.train` is a source of its own, drawn
+            in proportion to this power of its size.
+    """
+
+    read: ClassVar[Callable[..., Iterable[Any]]]
+    size_exponent: ClassVar[float | None] = None
+    best: str | None = "loss"
+
+    def __init__(self, config: RunConfig, model: Model, files: Mapping[str, bytes]) -> None:
+        self.config, self.model, self.files = config, model, files
+
+    @classmethod
+    def build(
+        cls, config: RunConfig, model: Model, special: SpecialTokens, files: Mapping[str, bytes]
+    ) -> Self:
+        return cls(config, model, files)
+
+    def for_source(self, patterns: Sequence[str]) -> Self:
+        """The objective that makes the examples of one source."""
+        return self
+
+    @abc.abstractmethod
+    def examples(self, records: Sequence[Any], tokenizer: Tokenizer) -> Iterable[Example]:
+        """Those of some records: any number for each, with no text above `data.length` tokens."""
+
+    @abc.abstractmethod
+    def scores(
+        self, params: Params, frozen: Params, batch: Batch, key: jax.Array | None
+    ) -> tuple[Terms, Batch]:
+        """Each term's sum, and what `metrics` needs as arrays [examples, ...]."""
+
+    def sums(self, params: Params, frozen: Params, batch: Batch, key: jax.Array | None) -> Terms:
+        return self.scores(params, frozen, batch, key)[0]
+
+    def metrics(
+        self, examples: Sequence[Example], predictions: Mapping[str, np.ndarray]
+    ) -> dict[str, float]:
+        """The task's measures of held-out examples, which come in the order of their records."""
+        return {}
+
+    def counts(self, batch: Batch) -> Terms:
+        tokens = batch["lengths"].astype(jnp.float32)
+        return {"tokens": tokens.sum(), "examples": batch["real"].sum()}
+
+    def flops_per_token(self, length: int) -> float:
+        shapes = param_shapes(self.model)
+        return transformer_flops(self.model.config, shapes.get("model", shapes), length)
+
+
+def sum_by_text(values: jax.Array, batch: Batch) -> jax.Array:
+    """Sums [rows, time, ...] over each text, into float32 [examples, texts, ...]."""
+    places = batch["lengths"].size // len(values)
+    members = batch["segment_ids"][:, None] == jnp.arange(1, places + 1)[:, None]
+    # A matmul sums in a fixed order, which a scatter on a GPU does not.
+    operands = members.astype(jnp.float32), values.astype(jnp.float32)
+    sums = jnp.einsum("rpt,rt...->rp...", *operands, precision="highest")
+    return sums.reshape(*batch["lengths"].shape, *values.shape[2:])
+
+
+def pool(hidden: jax.Array, batch: Batch, mode: str) -> jax.Array:
+    """The "cls", "last" or "mean" state of each text: float32 [examples, texts, width]."""
+    lengths = jnp.maximum(batch["lengths"], 1)
+    if mode == "mean":
+        return sum_by_text(hidden, batch) / lengths[..., None]
+    offsets = {"cls": 0, "last": lengths - 1}[mode]
+    return _taken(hidden, batch["starts"] + offsets).astype(jnp.float32)
+
+
+def unpack(values: jax.Array, batch: Batch, length: int, fill: float) -> jax.Array:
+    """[rows, time, ...] as [examples, texts, length, ...], with `fill` after each text's end."""
+    offsets = jnp.arange(length)
+    taken = _taken(values, batch["starts"][..., None] + offsets)
+    inside = offsets < batch["lengths"][..., None]
+    return jnp.where(jnp.expand_dims(inside, range(3, taken.ndim)), taken, fill)
+
+
+def _taken(values: jax.Array, positions: jax.Array) -> jax.Array:
+    """Of [rows, time, ...], at positions [examples, ...] in each example's own row."""
+    by_row = positions.reshape(len(values), -1)
+    taken = jax.vmap(lambda row, at: row.at[at].get(mode="clip"))(values, by_row)
+    return taken.reshape(*positions.shape, *values.shape[2:])
