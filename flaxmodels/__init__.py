@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from flaxmodels.configs.errors import UserError as UserError
     from flaxmodels.evaluation import evaluate as evaluate
     from flaxmodels.evaluation.verification import verify as verify
+    from flaxmodels.generation import Chat as Chat
+    from flaxmodels.layers.cache import KVCache as KVCache
     from flaxmodels.loading import *  # noqa: F403
     from flaxmodels.models import *  # noqa: F403
     from flaxmodels.pipelines import *  # noqa: F403
@@ -24,6 +26,8 @@ _EXPORTS = {
     "configs.errors": ["UserError"],
     "evaluation": ["evaluate"],
     "evaluation.verification": ["verify"],
+    "generation": ["Chat"],
+    "layers.cache": ["KVCache"],
     "loading": ["LoadedModel", "convert_checkpoint", "load"],
     "models": [
         *(family + ending for family, endings in _FAMILIES.items() for ending in endings),

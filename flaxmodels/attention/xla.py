@@ -22,7 +22,7 @@ from flaxmodels.matmul import matmul
 
 # A hidden key's score lies so far below where the running peak starts that its weight is 0, even
 # for a query that sees no key at all.
-_HIDDEN, _LOWEST_PEAK = -2e30, -1e30
+HIDDEN, LOWEST_PEAK = -2e30, -1e30
 
 
 def attend(
@@ -135,7 +135,7 @@ class _Tile:
             rng = jax.random.fold_in(jax.random.fold_in(spec.dropout_rng, self.index), index)
             share = 1 - spec.dropout_rate
             kept = jax.random.bernoulli(rng, share, scores.shape) / jnp.float32(share)
-        scores = jnp.where(mask[:, None, None], scores, _HIDDEN)
+        scores = jnp.where(mask[:, None, None], scores, HIDDEN)
         return _Chunk(start, scores, slope * spec.scale, kept)
 
     def _slice(self, x: jax.Array, chunk_start: jax.Array | None = None) -> jax.Array:
@@ -179,7 +179,7 @@ def _forward(
     def attend_tile(tile: _Tile, results: Any) -> Any:
         mixed = jnp.zeros(tile.query.shape, jnp.float32)
         total = mixed[..., :1]
-        start = mixed, total, total + _LOWEST_PEAK
+        start = mixed, total, total + LOWEST_PEAK
         mixed, total, peak = tile.over_chunks(functools.partial(add_chunk, tile), start)
         # The peak's own weight is 1, so only a query that sees nothing has a smaller total.
         share = 1 / jnp.maximum(total, 0.5)

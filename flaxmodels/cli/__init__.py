@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import flaxmodels
-from flaxmodels.cli import convert, doctor, evaluation, pipelines, train
+from flaxmodels.cli import convert, doctor, evaluation, generation, pipelines, prune, train
 from flaxmodels.cli.output import printable
 
 app = typer.Typer(
@@ -22,6 +22,8 @@ app = typer.Typer(
 )
 app.command()(pipelines.fill_mask)
 app.command()(pipelines.embed)
+app.command()(generation.generate)
+app.command()(generation.chat)
 app.command()(convert.convert)
 app.command()(evaluation.verify)
 app.command("eval")(evaluation.evaluate)
@@ -29,6 +31,7 @@ app.command()(doctor.doctor)
 app.command()(train.tokenize)
 app.command()(train.train)
 app.command()(train.plan)
+app.command()(prune.prune)
 
 
 def _print_version(wanted: bool) -> None:

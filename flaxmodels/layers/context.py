@@ -7,14 +7,16 @@ from flax import struct
 
 from flaxmodels.attention import Window
 from flaxmodels.attention.backends import WITH_OUR_KERNELS
+from flaxmodels.layers.cache import Access, Store
 from flaxmodels.layers.rope import Rotation
 
 
 class Record(NamedTuple):
-    """One layer's output and attention probabilities, where the caller asked for them."""
+    """One layer's output and attention probabilities if asked for, and any cache's new store."""
 
-    hidden_state: jax.Array | None
-    attention: jax.Array | None
+    hidden_state: jax.Array | None = None
+    attention: jax.Array | None = None
+    store: Store | None = None
 
 
 @struct.dataclass
@@ -28,11 +30,14 @@ class Context:
     deterministic: bool = struct.field(pytree_node=False)
     output_hidden_states: bool = struct.field(pytree_node=False)
     output_attentions: bool = struct.field(pytree_node=False)
+    cache: Access | None = None
 
     @property
     def allows_kernels(self) -> bool:
         """The attention back end decides on our GPU kernels for the other parts too."""
         return self.backend in WITH_OUR_KERNELS
 
-    def record(self, hidden_state: jax.Array, attention: jax.Array | None) -> Record:
-        return Record(hidden_state if self.output_hidden_states else None, attention)
+    def record(self, hidden_state: jax.Array, of_attention: Record) -> Record:
+        """The layer's record, from its output and the record of its attention."""
+        kept = hidden_state if self.output_hidden_states else None
+        return of_attention._replace(hidden_state=kept)

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from flaxmodels.attention import attention, attention_weights
 from flaxmodels.configs import ModelConfig
-from flaxmodels.layers.context import Context
+from flaxmodels.layers.context import Context, Record
 from flaxmodels.layers.linear import Dense
 from flaxmodels.layers.paired import Finish, project_pair
 from flaxmodels.layers.rope import rotate
@@ -20,7 +20,7 @@ _ROTATE_BOTH = Finish(lambda q, k, cos, sin: [rotate(x, cos, sin) for x in (q, k
 
 
 class SelfAttention(nn.Module):
-    """Maps [batch, time, hidden] to the same, and to the probabilities if they are asked for."""
+    """Maps [batch, time, hidden] to the same, and to its part of the layer's record."""
 
     config: ModelConfig
     dtype: DTypeLike
@@ -28,7 +28,7 @@ class SelfAttention(nn.Module):
     output_init: Initializer
 
     @nn.compact
-    def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, jax.Array | None]:
+    def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, Record]:
         config = self.config
         dense = functools.partial(Dense, dtype=self.dtype, use_bias=config.attention_bias)
 
@@ -56,11 +56,27 @@ class SelfAttention(nn.Module):
         if config.attention_dropout and not context.deterministic:
             options["dropout_rate"] = config.attention_dropout
             options["dropout_rng"] = self.make_rng("dropout")
-        # Only the reference drops the very probabilities that are reported.
-        backend = "reference" if context.output_attentions else context.backend
-        mixed = attention(query, key, value, backend=backend, **options)
+        mixed, record = _attend(query, key, value, context, options)
         mixed = constrain(mixed, "batch", "time", "heads", "head_dim")
-        weights = attention_weights(query, key, **options) if context.output_attentions else None
 
         o_proj = dense(x.shape[-1:], kernel_init=self.output_init, input_axes=2, name="o_proj")
-        return o_proj(mixed), weights
+        return o_proj(mixed), record
+
+
+def _attend(
+    query: jax.Array, key: jax.Array, value: jax.Array, context: Context, options: dict[str, Any]
+) -> tuple[jax.Array, Record]:
+    # Only the reference drops the very probabilities that are reported.
+    backend = "reference" if context.output_attentions else context.backend
+    store = None
+    if (cache := context.cache) is not None:
+        store = cache.written(key, value)
+        if query.shape[1] == 1 and backend != "reference" and "dropout_rng" not in options:
+            return cache.attend_in_place(query, store, **options), Record(store=store)
+        key, value, tokens = cache.with_past(key, value)
+        options = options | tokens
+        # No kernel takes a cache's positions, so a model that names one would be refused.
+        backend = "xla" if tokens and backend != "reference" else backend
+    mixed = attention(query, key, value, backend=backend, **options)
+    weights = attention_weights(query, key, **options) if context.output_attentions else None
+    return mixed, Record(attention=weights, store=store)

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from flaxmodels.attention.spec import RESIDUALS
 from flaxmodels.configs.errors import UserError
+from flaxmodels.layers.cache import Store
 from flaxmodels.layers.context import Context, Record
 from flaxmodels.layers.paired import FUSED_PRODUCTS
 from flaxmodels.sharding import constrain
@@ -38,6 +40,14 @@ def rematerialised(layer: type[nn.Module], remat: str | None) -> Any:
     return nn.remat(layer, policy=REMAT_POLICIES[remat])
 
 
+class StackOutput(NamedTuple):
+    """The last layer's output, each layer's record, and any cache's stores by layer type."""
+
+    x: jax.Array
+    records: list[Record]
+    stores: dict[str, Store]
+
+
 class LayerStack(nn.Module):
     """Runs a layer for each of `layer_types`. Its parameters are a layer's, with a leading axis.
 
@@ -50,12 +60,10 @@ class LayerStack(nn.Module):
     unroll: bool = False
 
     @nn.compact
-    def __call__(
-        self, x: jax.Array, contexts: Mapping[str, Context]
-    ) -> tuple[jax.Array, list[Record]]:
+    def __call__(self, x: jax.Array, contexts: Mapping[str, Context]) -> StackOutput:
         depth = len(self.layer_types)
         if depth == 0:
-            return x, []
+            return StackOutput(x, [], {})
         layer = self.new_layer(parent=None)
         if self.is_initializing() and not self.variables.get("params"):
             self._initialise(layer, x, contexts[self.layer_types[0]])
@@ -68,21 +76,33 @@ class LayerStack(nn.Module):
 
         mutable = [_SOWN] if self.is_mutable_collection(_SOWN) else []
 
-        def step(layer_type: str, x: jax.Array, inputs: Any) -> tuple[jax.Array, Any]:
-            params, rngs = inputs
-            (x, record), sown = layer.apply(
-                {"params": params}, x, contexts[layer_type], rngs=rngs, mutable=mutable
-            )
-            return constrain(x, "batch", "time", None), (record, sown.get(_SOWN, {}))
+        # The cache is carried whole and updated in place: as a scan's output it would be copied.
+        stores = {kind: each.cache.store for kind, each in contexts.items() if each.cache}
+        types = self.layer_types
+        places = np.int32([types[:index].count(kind) for index, kind in enumerate(types)])
 
-        x, (records, sown) = scan_layers(step, x, (params, rngs), self.layer_types, self.unroll)
+        def step(layer_type: str, carry: Any, inputs: Any) -> tuple[Any, Any]:
+            (x, stores), (params, rngs, place), context = carry, inputs, contexts[layer_type]
+            if context.cache:
+                access = dataclasses.replace(context.cache, store=stores[layer_type], layer=place)
+                context = dataclasses.replace(context, cache=access)
+            (x, record), sown = layer.apply(
+                {"params": params}, x, context, rngs=rngs, mutable=mutable
+            )
+            if context.cache:
+                stores, record = stores | {layer_type: record.store}, record._replace(store=None)
+            return (constrain(x, "batch", "time", None), stores), (record, sown.get(_SOWN, {}))
+
+        (x, stores), (records, sown) = scan_layers(
+            step, (x, stores), (params, rngs, places), types, self.unroll
+        )
         for name, stacked in sown.items():
             self.put_variable(_SOWN, name, stacked)
-        return x, [_pick(records, index) for index in range(depth)]
+        return StackOutput(x, [_pick(records, index) for index in range(depth)], stores)
 
     def _initialise(self, layer: nn.Module, x: jax.Array, context: Context) -> None:
         keys = jax.random.split(self.make_rng("params"), len(self.layer_types))
-        context = dataclasses.replace(context, backend="reference", deterministic=True)
+        context = dataclasses.replace(context, backend="reference", deterministic=True, cache=None)
         # Under jit the forward pass that `init` traces is never run.
         init = jax.jit(jax.vmap(layer.init, in_axes=(0, None, None)))
         for name, subtree in init(keys, x, context)["params"].items():

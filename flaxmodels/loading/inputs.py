@@ -6,7 +6,9 @@ import numpy as np
 
 from flaxmodels.configs import ModelConfig
 from flaxmodels.configs.errors import UserError
+from flaxmodels.layers.cache import KVCache, check_cache, with_room
 from flaxmodels.layers.segments import segment_positions
+from flaxmodels.models import Model
 from flaxmodels.models.losses import IGNORED
 
 _PER_TOKEN = ("attention_mask", "position_ids", "segment_ids")
@@ -27,8 +29,18 @@ def max_length(config: ModelConfig) -> int:
     return int(config.max_position_embeddings * stretch)
 
 
-def checked(inputs: dict[str, Any], config: ModelConfig, head: str) -> dict[str, np.ndarray]:
-    """The inputs as NumPy arrays, if their shapes and values suit the model."""
+def checked(
+    inputs: dict[str, Any],
+    config: ModelConfig,
+    head: str,
+    *,
+    any_length: bool = False,
+    cached: int = 0,
+) -> dict[str, np.ndarray]:
+    """The inputs as NumPy arrays, if their shapes and values suit the model.
+
+    A mask that also covers the `cached` columns loses them.
+    """
     known = ("input_ids", "inputs_embeds", *_PER_TOKEN, *_TARGETS.get(head, ()))
     for name in inputs.keys() - set(known):
         raise UserError(f"A model with the head {head!r} takes {', '.join(known)}, not {name}.")
@@ -42,6 +54,8 @@ def checked(inputs: dict[str, Any], config: ModelConfig, head: str) -> dict[str,
         expected = "[batch, time]" if axes == 2 else f"[batch, time, {config.hidden_size}]"
         raise UserError(f"{name} must have the non-empty shape {expected}, not {list(shape)}.")
     shape = shape[:2]
+    if cached and np.shape(arrays.get("attention_mask")) == (shape[0], cached + shape[1]):
+        arrays["attention_mask"] = arrays["attention_mask"][:, cached:]
     for name in arrays.keys() & {*_PER_TOKEN, *_token_labels(head)}:
         found = arrays[name].shape
         if found != shape and (name, found) != ("position_ids", (1, shape[1])):
@@ -60,7 +74,7 @@ def checked(inputs: dict[str, Any], config: ModelConfig, head: str) -> dict[str,
         _check_range("labels", np.where(arrays["labels"] == IGNORED, 0, arrays["labels"]), classes)
     for name in arrays.keys() & _TARGETS["question-answering"]:
         _check_integers(name, arrays[name])
-    if "position_ids" not in arrays and shape[1] > limit:
+    if "position_ids" not in arrays and shape[1] > limit and not any_length:
         _check_length(arrays, shape, limit)
     return arrays
 
@@ -78,6 +92,32 @@ def padded(arrays: dict[str, np.ndarray], head: str, length: int) -> dict[str, n
         wide[:, : shape[1]] = arrays[name]
         arrays[name] = wide
     return arrays
+
+
+def kept_indices(logits_to_keep: Any, head: str, length: int) -> np.ndarray:
+    """`logits_to_keep` as indices from the start, which padding on the right does not shift."""
+    if head != "causal-lm":
+        raise UserError(f"logits_to_keep is for a causal-lm head, not for {head!r}.")
+    kept = _array("logits_to_keep", logits_to_keep)
+    _check_integers("logits_to_keep", kept)
+    if kept.ndim == 0:
+        _check_range("logits_to_keep", kept[None], 2**31)
+        return np.arange(length)[-kept:]
+    kept = np.where((kept < 0) & (kept >= -length), kept + length, kept)
+    _check_range("logits_to_keep", kept, length)
+    return kept
+
+
+def cache_with_room(cache: KVCache | None, model: Model, arrays: dict[str, np.ndarray]) -> KVCache:
+    """A cache that can take these inputs too: the given one, a larger copy or a new one."""
+    batch, length = tokens_shape(arrays)
+    counts = arrays.get("attention_mask", np.ones((batch, length), int)).sum(axis=1)
+    if cache is not None:
+        check_cache(cache, batch)
+        counts = counts + np.asarray(cache.lengths)
+    if (needed := int(counts.max())) > (limit := max_length(model.config)):
+        raise UserError(f"With the cache a row has {needed} tokens, and the model takes {limit}.")
+    return with_room(cache, model.config, model.dtype, batch, needed)
 
 
 def tokens_shape(arrays: dict[str, np.ndarray]) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -21,8 +22,11 @@ from flaxmodels.convert.names import TABLES
 from flaxmodels.convert.pytorch import export_tensors
 from flaxmodels.convert.tensors import write_safetensors
 from flaxmodels.inference import jit_inference
+from flaxmodels.layers.cache import KVCache
 from flaxmodels.layers.segments import count_segments
 from flaxmodels.loading import accounting, inputs
+from flaxmodels.loading.quantized import as_arrays
+from flaxmodels.quantization import scheme_of
 from flaxmodels.tokenizer import Tokenizer
 
 FORMATS = ("transformers", "orbax")
@@ -57,11 +61,16 @@ class LoadedModel:
 
     @property
     def num_parameters(self) -> int:
-        return sum(leaf.size for leaf in jax.tree.leaves(self.params))
+        return sum(math.prod(x.shape) for x in stored.flatten(self.params, self.head).values())
+
+    @property
+    def quantize(self) -> str | None:
+        """The scheme of quantized weights: "int8", "int4" or None."""
+        return scheme_of(self.params)
 
     def __repr__(self) -> str:
         name, dtype = type(self.model).__name__, np.dtype(self.model.dtype)
-        return f"<{name}: {self.num_parameters:,} parameters, {dtype}>"
+        return f"<{name}: {self.num_parameters:,} parameters, {self.quantize or dtype}>"
 
     def under_mesh(self) -> contextlib.AbstractContextManager[Any]:
         """The context in which `model.apply` must run for attention kernels to see the mesh."""
@@ -75,12 +84,16 @@ class LoadedModel:
         output_hidden_states: bool = False,
         output_attentions: bool = False,
         num_segments: int | None = None,
+        past_key_values: KVCache | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: Any = None,
         **others: Any,
     ) -> Any:
         """Checks the inputs and runs the compiled model without dropout.
 
         The arguments are the module's, as arrays or lists. Rows are padded to one of a few
-        lengths and the outputs cut back, so that most new lengths need no compilation.
+        lengths and the outputs cut back, so that most new lengths need no compilation. A cache
+        grows as it fills.
         """
         given = {"input_ids": input_ids, "attention_mask": attention_mask, **others}
         given = {name: values for name, values in given.items() if values is not None}
@@ -90,10 +103,13 @@ class LoadedModel:
             **({} if num_segments is None else {"num_segments": num_segments}),
         }
         if any(isinstance(values, jax.core.Tracer) for values in given.values()):
+            given |= {"past_key_values": past_key_values, "use_cache": use_cache}
+            given |= {} if logits_to_keep is None else {"logits_to_keep": logits_to_keep}
             return self.model.apply({"params": self.params}, **given, **static)
 
         head = self.head
-        arrays = inputs.checked(given, self.config, head)
+        cached = past_key_values.get_seq_length() if isinstance(past_key_values, KVCache) else 0
+        arrays = inputs.checked(given, self.config, head, cached=cached)
         if head == "sequence-classification" and "segment_ids" in arrays:
             needed = count_segments(arrays["segment_ids"])
             if static.setdefault("num_segments", needed) < needed:
@@ -102,26 +118,54 @@ class LoadedModel:
             raise UserError("num_segments is for a sequence head that is given segment_ids.")
         length = inputs.tokens_shape(arrays)[1]
         bucket = bucket_length(length)
+        more: dict[str, Any] = {}
+        if logits_to_keep is not None:
+            more["logits_to_keep"] = inputs.kept_indices(logits_to_keep, head, length)
         with self.under_mesh():
-            arrays = inputs.padded(arrays, head, bucket)
+            if past_key_values is not None or use_cache:
+                more["past_key_values"] = inputs.cache_with_room(
+                    past_key_values, self.model, arrays
+                )
+                static["use_cache"], bucket = use_cache, length
+            arrays = inputs.padded(arrays, head, bucket) | more
             output = _apply(self.model, tuple(static.items()), self.params, arrays)
-            return output if bucket == length else _cut_back(output, head, length)
+            by_token = head != "sequence-classification" and logits_to_keep is None
+            return output if bucket == length else _cut_back(output, length, by_token)
+
+    def generate(self, input_ids: Any, attention_mask: Any = None, **settings: Any) -> np.ndarray:
+        """The prompts [batch, time] followed by their new tokens, as transformers returns them.
+
+        Args:
+            input_ids: padded on either side.
+            attention_mask: 0 at padding; by default the pad id is, unless it is a stop id too.
+            **settings: the fields of `GenerationConfig`, and a `streamer` as transformers takes it.
+        """
+        from flaxmodels.generation import generate  # It builds on this class.
+
+        return generate(self, input_ids, attention_mask, **settings)
 
     def save(
         self,
         folder: str | os.PathLike[str],
         *,
-        format: str = "transformers",
+        format: str | None = None,
         overwrite: bool = False,
     ) -> None:
         """Writes a new folder, which appears whole or not at all. All hosts must call this.
 
         Args:
             folder: on disk or in a bucket.
-            format: "transformers", which transformers loads unchanged, or "orbax".
+            format: "transformers", which transformers loads unchanged, or "orbax". The default
+                is the first, except for quantized weights, which only Orbax's format holds.
             overwrite: whether to replace an earlier save. No other file is ever replaced.
         """
+        format = format or ("orbax" if self.quantize else "transformers")
         check_choice("format", format, FORMATS)
+        if self.quantize and format != "orbax":
+            raise UserError(
+                f"transformers cannot read our {self.quantize} weights. Save them as orbax, or "
+                "export the checkpoint that they were made from."
+            )
         params = stored.flatten(self.params, self.head)
         survey = stored.survey_tree(params, accounting.flat_shapes(self.config, self.head))
         faults = [fault for faults in survey.faults.values() for fault in faults]
@@ -130,7 +174,7 @@ class LoadedModel:
             return self._write(folder, params, format, overwrite)
 
         writes, written = jax.process_index() == 0, False
-        gathered = ((path, to_host(params[path])) for path in sorted(params))
+        gathered = ((path, jax.tree.map(to_host, params[path])) for path in sorted(params))
         params = {path: leaf for path, leaf in gathered if writes}
         try:
             if writes:
@@ -158,7 +202,8 @@ class LoadedModel:
             if format == "orbax":
                 from flaxmodels.convert.orbax import write_params
 
-                write_params(staged / folders.ORBAX_PARAMS, stored.unflatten(params, self.head))
+                tree = stored.unflatten(as_arrays(params), self.head)
+                write_params(staged / folders.ORBAX_PARAMS, tree)
             else:
                 table = TABLES[config.model_type]
                 write_safetensors(staged, export_tensors(params, table, self.head))
@@ -171,9 +216,9 @@ def _apply(
     return model.apply({"params": params}, **arrays, **dict(static))
 
 
-def _cut_back(output: Any, head: str, length: int) -> Any:
+def _cut_back(output: Any, length: int, logits_by_token: bool) -> Any:
     """The output without the padding that follows the first `length` tokens."""
-    whole = ("loss", "logits") if head == "sequence-classification" else ("loss",)
+    whole = ("loss",) if logits_by_token else ("loss", "logits")
 
     def cut(path: tuple[Any, ...], x: jax.Array) -> jax.Array:
         if path[0].name in whole:

@@ -12,7 +12,7 @@ from flaxmodels.configs.errors import UserError
 from flaxmodels.layers.linear import Decoder, Dense
 from flaxmodels.layers.segments import number_segments, pool
 from flaxmodels.models import heads
-from flaxmodels.models.encoder import Encoder
+from flaxmodels.models.encoder import Encoder, own_columns
 from flaxmodels.models.losses import cross_entropy, next_token_labels
 from flaxmodels.models.outputs import LogitsOutput
 
@@ -51,14 +51,15 @@ class CausalLM(_DecoderTask, heads.VocabularyHead):
                 indices [kept] or [batch, kept]. Only these positions count for the loss.
         """
         encoded = self.model(input_ids, attention_mask, **inputs)
-        logits = self.predict(_kept(encoded.last_hidden_state, logits_to_keep))
+        hidden = encoded.last_hidden_state
+        logits = self.predict(_kept(hidden, logits_to_keep))
         loss = None
         if labels is not None:
-            shape = encoded.last_hidden_state.shape[:2]
-            numbers = number_segments(attention_mask, inputs.get("segment_ids"))
+            shape, mask = hidden.shape[:2], own_columns(attention_mask, hidden)
+            numbers = number_segments(mask, inputs.get("segment_ids"))
             targets = next_token_labels(labels, jnp.ones(shape) if numbers is None else numbers)
             loss = cross_entropy(logits, _kept(targets, logits_to_keep))
-        return LogitsOutput(loss, logits, encoded.hidden_states, encoded.attentions)
+        return LogitsOutput.of(encoded, logits, loss)
 
 
 class LastTokenClassifier(_DecoderTask, heads.SequenceClassifier):

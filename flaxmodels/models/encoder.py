@@ -1,5 +1,6 @@
 """The call that every family's transformer shares: inputs in, layers run, outputs collected."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,9 +11,11 @@ from jax.typing import ArrayLike, DTypeLike
 
 from flaxmodels.configs import ModelConfig
 from flaxmodels.configs.errors import UserError
+from flaxmodels.layers.cache import KVCache, check_cache
 from flaxmodels.layers.context import Context, Record
 from flaxmodels.layers.rope import rotation
 from flaxmodels.layers.segments import number_segments, segment_lengths, segment_positions
+from flaxmodels.layers.stack import StackOutput
 from flaxmodels.models.outputs import BaseModelOutput
 from flaxmodels.sharding import constrain
 
@@ -51,6 +54,9 @@ class Encoder(Model):
         inputs_embeds: ArrayLike | None = None,
         *,
         segment_ids: ArrayLike | None = None,
+        past_key_values: KVCache | None = None,
+        use_cache: bool | None = None,
+        max_cache_len: int | None = None,
         output_hidden_states: bool = False,
         output_attentions: bool = False,
         deterministic: bool = True,
@@ -64,11 +70,28 @@ class Encoder(Model):
             inputs_embeds: [batch, time, hidden], in place of `input_ids`.
             segment_ids: [batch, time], to pack texts in a row. A text is a run of one id, and 0 is
                 padding. Texts do not see each other, and positions restart in each.
+            past_key_values: a causal model's cache of the tokens before these. The mask may then
+                cover those too. A row that overflows the cache gives NaN.
+            use_cache: whether to return the cache; by default if one was given.
+            max_cache_len: the capacity of a new cache; by default `max_position_embeddings`.
             output_hidden_states: also return the first layer's input and each layer's output.
             output_attentions: also return each layer's dense probabilities.
             deterministic: False turns dropout on, which needs `rngs={"dropout": key}`.
         """
         x = self._embeddings(input_ids, inputs_embeds)
+        cache = past_key_values
+        if cache is not None:
+            check_cache(cache, len(x))
+            attention_mask = own_columns(attention_mask, x)
+            if position_ids is None:
+                position_ids = cache.next_column[:, None] + jnp.arange(x.shape[1])
+        elif use_cache:
+            capacity = (
+                self.config.max_position_embeddings if max_cache_len is None else max_cache_len
+            )
+            cache = KVCache.empty(self.config, self.dtype, len(x), capacity)
+        if cache is not None and segment_ids is not None:
+            raise UserError("A cache holds one text a row, so it does not go with segment_ids.")
         _check_per_token(
             x, attention_mask=attention_mask, position_ids=position_ids, segment_ids=segment_ids
         )
@@ -85,14 +108,23 @@ class Encoder(Model):
             output_hidden_states=output_hidden_states,
             output_attentions=output_attentions,
         )
-        x, records = self.run_layers(x, contexts)
+        if cache is None:
+            x, records, _ = self.run_layers(x, contexts)
+        else:
+            is_new = past_key_values is None
+            x, records, cache = self._run_cached(x, contexts, attention_mask, cache, is_new)
         x = self.norm(x)
 
-        states, attentions = zip(*records, strict=True)
+        states, attentions, _ = zip(*records, strict=True)
         hidden_states = None
         if output_hidden_states:
             hidden_states = tuple(state.astype(x.dtype) for state in (first, *states[:-1], x))
-        return BaseModelOutput(x, hidden_states, attentions if output_attentions else None)
+        return BaseModelOutput(
+            x,
+            hidden_states,
+            attentions if output_attentions else None,
+            past_key_values=None if use_cache is False else cache,
+        )
 
     def embed(self, ids: jax.Array) -> jax.Array:
         """What `inputs_embeds` stands in for."""
@@ -102,10 +134,26 @@ class Encoder(Model):
         """What lies between the embeddings and the first layer."""
         return x
 
-    def run_layers(
-        self, x: jax.Array, contexts: Mapping[str, Context]
-    ) -> tuple[jax.Array, list[Record]]:
+    def run_layers(self, x: jax.Array, contexts: Mapping[str, Context]) -> StackOutput:
         return self.layers(x, contexts)
+
+    def _run_cached(
+        self,
+        x: jax.Array,
+        contexts: Mapping[str, Context],
+        attention_mask: ArrayLike | None,
+        cache: KVCache,
+        is_new: bool,
+    ) -> tuple[jax.Array, list[Record], KVCache]:
+        real = jnp.ones(x.shape[:2]) if attention_mask is None else jnp.asarray(attention_mask)
+        accesses, cache = cache.admit(real != 0, is_new)
+        x, records, stores = self.run_layers(
+            x,
+            {kind: dataclasses.replace(contexts[kind], cache=accesses[kind]) for kind in contexts},
+        )
+        # A traced length cannot raise.
+        x = jnp.where(cache.lengths[:, None, None] > cache.capacity, jnp.nan, x)
+        return x, records, dataclasses.replace(cache, stores=stores)
 
     def _embeddings(
         self, input_ids: ArrayLike | None, inputs_embeds: ArrayLike | None
@@ -154,6 +202,11 @@ class Encoder(Model):
             return Context(tables, numbers, config.window(layer_type), self.attention, **flags)
 
         return {layer_type: context(layer_type) for layer_type in sorted(set(config.layer_types))}
+
+
+def own_columns(attention_mask: ArrayLike | None, x: jax.Array) -> jax.Array | None:
+    """The part of a mask that is about `x` [batch, time, any], and not about cached tokens."""
+    return None if attention_mask is None else jnp.asarray(attention_mask)[..., -x.shape[1] :]
 
 
 def _check_per_token(x: jax.Array, **inputs: ArrayLike | None) -> None:

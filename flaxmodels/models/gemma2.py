@@ -30,11 +30,11 @@ class Gemma2Layer(nn.Module):
         mlp = GatedMLP(config, self.dtype, init, init, config.hidden_activation, name="mlp")
 
         x, normed = norm(self.dtype, name="attention_norm").on_stream(x, None, context)
-        mixed, weights = attention(normed, context)
+        mixed, record = attention(normed, context)
         mixed = norm(jnp.float32, name="post_attention_norm")(mixed)
         x, normed = norm(self.dtype, name="mlp_norm").on_stream(x, mixed, context)
         x += norm(jnp.float32, name="post_mlp_norm")(mlp(normed, context))
-        return x, context.record(x, weights)
+        return x, context.record(x, record)
 
 
 class Gemma2Model(Encoder):

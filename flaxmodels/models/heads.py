@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from flaxmodels.configs.errors import UserError
 from flaxmodels.layers.segments import number_segments, pool
-from flaxmodels.models.encoder import Model
+from flaxmodels.models.encoder import Model, own_columns
 from flaxmodels.models.losses import cross_entropy, position_loss, sequence_loss
 from flaxmodels.models.outputs import BaseModelOutput, LogitsOutput, QuestionAnsweringModelOutput
 
@@ -34,7 +34,7 @@ class TaskModel(Model):
         """The encoder's output, every token's logits, and the number of every token's text."""
         encoded = self.model(input_ids, attention_mask, **inputs)
         logits = self.predict(encoded.last_hidden_state, inputs.get("deterministic", True))
-        numbers = number_segments(attention_mask, inputs.get("segment_ids"))
+        numbers = number_segments(own_columns(attention_mask, logits), inputs.get("segment_ids"))
         return encoded, logits, jnp.ones(logits.shape[:2], int) if numbers is None else numbers
 
 
@@ -51,7 +51,7 @@ class TokenClassifier(TaskModel):
     ) -> LogitsOutput:
         encoded, logits, numbers = self._token_logits(input_ids, attention_mask, inputs)
         loss = None if labels is None else cross_entropy(logits, labels, numbers > 0)
-        return LogitsOutput(loss, logits, encoded.hidden_states, encoded.attentions)
+        return LogitsOutput.of(encoded, logits, loss)
 
 
 class VocabularyHead(TaskModel):
@@ -81,14 +81,14 @@ class SequenceClassifier(TaskModel):
     ) -> LogitsOutput:
         encoded = self.model(input_ids, attention_mask, **inputs)
         hidden = encoded.last_hidden_state
-        texts = attention_mask, inputs.get("segment_ids"), num_segments
+        texts = own_columns(attention_mask, hidden), inputs.get("segment_ids"), num_segments
         pooled = self.pooled(hidden, input_ids, *texts)
         logits = self.predict(pooled, inputs.get("deterministic", True))
         loss = None
         if labels is not None:
             real = pool(jnp.ones_like(hidden[..., :1]), "cls", *texts)[..., 0] > 0
             loss = sequence_loss(logits, labels, real, self.config.problem_type)
-        return LogitsOutput(loss, logits, encoded.hidden_states, encoded.attentions)
+        return LogitsOutput.of(encoded, logits, loss)
 
     def pooled(self, hidden: jax.Array, input_ids: ArrayLike | None, *texts: Any) -> jax.Array:
         """The vector that the head reads for each text. `texts` are `pool`'s last arguments."""

@@ -17,7 +17,7 @@ from flaxmodels.layers.linear import Decoder, Dense, Embed
 from flaxmodels.layers.mlp import GatedMLP
 from flaxmodels.layers.norm import Norm
 from flaxmodels.layers.self_attention import SelfAttention
-from flaxmodels.layers.stack import LayerStack, rematerialised
+from flaxmodels.layers.stack import LayerStack, StackOutput, rematerialised
 from flaxmodels.models import heads
 from flaxmodels.models.encoder import Encoder
 
@@ -50,11 +50,11 @@ class ModernBertLayer(nn.Module):
         normed = x  # The first layer's input has just been through the embeddings' norm.
         if not self.is_first:
             x, normed = _norm(config, self.dtype, name="attention_norm").on_stream(x, None, context)
-        mixed, weights = attention(normed, context)
+        mixed, record = attention(normed, context)
         mixed = nn.Dropout(config.attention_dropout)(mixed, context.deterministic)
         x, normed = _norm(config, self.dtype, name="mlp_norm").on_stream(x, mixed, context)
         x += mlp(normed, context)
-        return x, context.record(x, weights)
+        return x, context.record(x, record)
 
 
 class ModernBertModel(Encoder):
@@ -75,12 +75,10 @@ class ModernBertModel(Encoder):
     def prepare(self, x: jax.Array, deterministic: bool) -> jax.Array:
         return self.embed_dropout(self.embed_norm(x), deterministic)
 
-    def run_layers(
-        self, x: jax.Array, contexts: Mapping[str, Context]
-    ) -> tuple[jax.Array, list[Record]]:
+    def run_layers(self, x: jax.Array, contexts: Mapping[str, Context]) -> StackOutput:
         x, first = self.first_layer(x, contexts[self.config.layer_types[0]])
-        x, rest = self.layers(x, contexts)
-        return x, [first, *rest]
+        rest = self.layers(x, contexts)
+        return rest._replace(records=[first, *rest.records])
 
 
 class ModernBertPredictionHead(nn.Module):

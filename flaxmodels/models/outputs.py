@@ -1,10 +1,12 @@
 """What models return: pytrees with transformers' field names."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
 import jax
 from flax import struct
+
+from flaxmodels.layers.cache import KVCache
 
 PerLayer = tuple[jax.Array, ...]
 
@@ -23,18 +25,26 @@ class ModelOutput:
 @struct.dataclass
 class BaseModelOutput(ModelOutput):
     last_hidden_state: jax.Array
+    past_key_values: KVCache | None = dataclasses.field(default=None, kw_only=True)
     hidden_states: PerLayer | None = None
     attentions: PerLayer | None = None
 
 
 @struct.dataclass
 class LogitsOutput(ModelOutput):
-    """Stands for MaskedLMOutput, SequenceClassifierOutput and TokenClassifierOutput alike."""
+    """Stands for transformers' outputs of language models and of classifiers alike."""
 
     loss: jax.Array | None
     logits: jax.Array
+    past_key_values: KVCache | None = dataclasses.field(default=None, kw_only=True)
     hidden_states: PerLayer | None = None
     attentions: PerLayer | None = None
+
+    @classmethod
+    def of(cls, encoded: BaseModelOutput, logits: jax.Array, loss: jax.Array | None) -> Self:
+        """A head's results, with all else that the transformer returned."""
+        per_layer = encoded.hidden_states, encoded.attentions
+        return cls(loss, logits, *per_layer, past_key_values=encoded.past_key_values)
 
 
 @struct.dataclass

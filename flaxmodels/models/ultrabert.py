@@ -36,10 +36,10 @@ class UltrabertLayer(nn.Module):
         mlp = GatedMLP(config, self.dtype, init, init, config.hidden_act, name="mlp")
 
         x, normed = norm(name="attention_norm").on_stream(x, None, context)
-        mixed, weights = attention(normed, context)
+        mixed, record = attention(normed, context)
         x, normed = norm(name="mlp_norm").on_stream(x, mixed, context)
         x += mlp(normed, context)
-        return x, context.record(x, weights)
+        return x, context.record(x, record)
 
 
 class UltrabertModel(Encoder):

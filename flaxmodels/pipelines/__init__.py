@@ -11,13 +11,21 @@ from flaxmodels.pipelines.base import Pipeline
 from flaxmodels.pipelines.embedding import EmbeddingPipeline
 from flaxmodels.pipelines.feature_extraction import FeatureExtractionPipeline
 from flaxmodels.pipelines.fill_mask import FillMaskPipeline
+from flaxmodels.pipelines.text_generation import TextGenerationPipeline
 
-__all__ = ["EmbeddingPipeline", "FeatureExtractionPipeline", "FillMaskPipeline", "pipeline"]
+__all__ = [
+    "EmbeddingPipeline",
+    "FeatureExtractionPipeline",
+    "FillMaskPipeline",
+    "TextGenerationPipeline",
+    "pipeline",
+]
 
 TASKS: dict[str, type[Pipeline]] = {
     "fill-mask": FillMaskPipeline,
     "feature-extraction": FeatureExtractionPipeline,
     "embedding": EmbeddingPipeline,
+    "text-generation": TextGenerationPipeline,
 }
 
 
@@ -27,7 +35,7 @@ def pipeline(
     """The pipeline for a task.
 
     Args:
-        task: "fill-mask", "feature-extraction" or "embedding".
+        task: "fill-mask", "feature-extraction", "embedding" or "text-generation".
         model: a loaded model, or whatever `load` takes.
         batch_tokens: tokens in a batch, over all devices; by default what suits the platform.
         **options: defaults for the pipeline's calls, such as `top_k`, and the keywords of `load`,
@@ -39,6 +47,7 @@ def pipeline(
         {name: options.pop(name) for name in inspect.signature(method).parameters & options.keys()}
         for method in (cls.stream, cls.__call__)
     )
+    for_stream |= {name: options.pop(name) for name in cls.more_keywords if name in options}
     if not isinstance(model, LoadedModel):
         model = cls.load(model, **options)
     elif options:

@@ -56,6 +56,8 @@ class Pipeline:
 
     # The head that the checkpoint must have; None if the task reads the encoder's output.
     head: ClassVar[str | None] = None
+    # What `stream` takes beside the keywords in its signature.
+    more_keywords: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def load(cls, source: Source, **options: Any) -> loading.LoadedModel:

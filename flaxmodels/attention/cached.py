@@ -1,0 +1,70 @@
+"""Attention of one token a row, straight on a cache that stacks all layers.
+
+A decoding step is bound by memory, so it reads each key once, where it lies.
+Axes: b rows, k key heads, g query heads to a key head, s slots, h head size.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from flaxmodels.attention.api import checked_spec
+from flaxmodels.attention.spec import visible
+from flaxmodels.attention.xla import HIDDEN, LOWEST_PEAK
+from flaxmodels.hardware import target_device
+from flaxmodels.matmul import matmul
+
+# A CPU visits only the filled slots, this many at a time. On an accelerator a loop of unknown
+# length would wait for the host in every layer, so it takes all slots at once.
+_CPU_SLOTS = 128
+
+
+def attend_to_stack(
+    query: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    layer: jax.Array | int,
+    filled: jax.Array,
+    **options: Any,
+) -> jax.Array:
+    """`attention` of `query` [b, 1, heads, h] to the first `filled` slots of one layer.
+
+    `keys` and `values` are [b, k, layers, s, h], in `query`'s dtype or as its bits.
+    """
+    batch, heads, _, slots, head_dim = keys.shape
+    like_key: Any = jax.ShapeDtypeStruct((batch, slots, heads, head_dim), query.dtype)
+    spec = checked_spec(query, like_key, **options)
+    mask = visible(spec.queries, spec.keys, spec.window)[:, None]
+    grouped = query.reshape(batch, heads, -1, head_dim)
+    size = min(_CPU_SLOTS, slots) if target_device().platform == "cpu" else slots
+
+    def times(subscripts: str, x: jax.Array, stack: jax.Array, start: Any) -> jax.Array:
+        corner = [jnp.uint32(index) for index in (0, 0, layer, start, 0)]
+        part = jax.lax.dynamic_slice(stack, corner, (batch, heads, 1, size, head_dim))[:, :, 0]
+        product = functools.partial(jnp.einsum, subscripts)
+        return matmul(product, x, part.view(query.dtype), query.dtype, jnp.float32)
+
+    def add_chunk(index: Any, state: Any) -> Any:
+        mixed, total, old_peak = state
+        # The last chunk moves back to fit, and then hides the slots that it would see twice.
+        start = jnp.minimum(index * size, slots - size)
+        seen = jax.lax.dynamic_slice_in_dim(mask, start, size, axis=3)
+        seen &= start + jnp.arange(size) >= index * size
+        scores = times("bkgh,bksh->bkgs", grouped, keys, start) * spec.scale
+        if spec.soft_cap is not None:
+            scores = spec.soft_cap * jnp.tanh(scores / spec.soft_cap)
+        scores = jnp.where(seen, scores, HIDDEN)
+        peak = jnp.maximum(old_peak, scores.max(-1, keepdims=True))
+        weights, fade = jnp.exp(scores - peak), jnp.exp(old_peak - peak)
+        mixed = mixed * fade + times("bkgs,bksh->bkgh", weights, values, start)
+        return mixed, total * fade + weights.sum(-1, keepdims=True), peak
+
+    mixed = jnp.zeros(grouped.shape, jnp.float32)
+    state = mixed, mixed[..., :1], mixed[..., :1] + LOWEST_PEAK
+    if size == slots:
+        mixed, total, _ = add_chunk(0, state)
+    else:
+        mixed, total, _ = jax.lax.fori_loop(0, -(-filled // size), add_chunk, state)
+    return (mixed / jnp.maximum(total, 0.5)).reshape(query.shape).astype(query.dtype)

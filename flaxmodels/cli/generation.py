@@ -1,0 +1,195 @@
+"""`flaxmodels generate` and `flaxmodels chat`."""
+
+import contextlib
+import json
+import logging
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any
+
+import typer
+
+import flaxmodels as fm
+from flaxmodels.cli import options
+from flaxmodels.cli.output import JsonFlag, print_json, print_json_list, printable
+from flaxmodels.cli.pipelines import File, Texts, _inputs
+
+logger = logging.getLogger(__name__)
+
+System = Annotated[str | None, typer.Option(help="A system message to start with.")]
+MaxNewTokens = Annotated[
+    int | None, typer.Option("--max-new-tokens", "-n", help="At most so many.")
+]
+Sample = Annotated[
+    bool | None, typer.Option("--sample/--greedy", help="By default as the checkpoint says.")
+]
+Temperature = Annotated[float | None, typer.Option(help="Sample at this temperature; 0 is greedy.")]
+TopK = Annotated[int | None, typer.Option(help="Sample among so many tokens; 0 is all.")]
+TopP = Annotated[float | None, typer.Option(help="Sample within this much of the probability.")]
+Penalty = Annotated[float | None, typer.Option(help="Above 1, repeated tokens are less likely.")]
+Stop = Annotated[list[str] | None, typer.Option(help="End before this text. May be repeated.")]
+Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
+
+# The parameters that both commands pass on, under the names of the settings.
+_SETTINGS = {
+    **{name: name for name in ("max_new_tokens", "temperature", "top_k", "top_p", "seed")},
+    "repetition_penalty": "repetition_penalty",
+    "sample": "do_sample",
+    "stop": "stop_strings",
+}
+
+
+def generate(
+    context: typer.Context,
+    model: options.Model,
+    texts: Texts = None,
+    file: File = None,
+    as_chat: Annotated[
+        bool, typer.Option("--chat", help="Reply to each text, as to a user's message.")
+    ] = False,
+    system: System = None,
+    messages: Annotated[
+        str | None, typer.Option(help="Reply to the JSON list of messages in this file.")
+    ] = None,
+    max_new_tokens: MaxNewTokens = None,
+    sample: Sample = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    repetition_penalty: Penalty = None,
+    stop: Stop = None,
+    seed: Seed = None,
+    batch_size: Annotated[int | None, typer.Option(help="Prompts that run together.")] = None,
+    dtype: options.Dtype = None,
+    quantize: options.Quantize = None,
+    revision: options.Revision = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Continue texts, or reply to them. One prompt's text is printed as it comes."""
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    prompts: Iterable[Any]
+    if messages is not None:
+        if texts or file is not None:
+            raise fm.UserError("--messages takes the place of texts and --file.")
+        prompts = [opening + _read_messages(messages)]
+    else:
+        prompts = _inputs(texts, file)
+        if as_chat or opening:
+            prompts = ([*opening, {"role": "user", "content": text}] for text in prompts)
+    settings = _settings(context)
+    pipe = fm.pipeline("text-generation", _load(model, dtype, quantize, revision))
+    is_one = messages is not None or len(texts or ()) == 1
+    if is_one and not as_json:
+        return _print_pieces(pipe.stream_text(next(iter(prompts)), **settings))
+    results = pipe.stream(prompts, return_full_text=as_json, batch_size=batch_size, **settings)
+    if as_json:
+        return print_json(*results) if is_one else print_json_list(results)
+    for number, result in enumerate(results, 1):
+        for each in result:
+            print(f"Text {number}:", printable(each["generated_text"]), sep="\n")
+    return None
+
+
+def chat(
+    context: typer.Context,
+    model: options.Model,
+    system: System = None,
+    max_new_tokens: MaxNewTokens = None,
+    sample: Sample = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    repetition_penalty: Penalty = None,
+    stop: Stop = None,
+    seed: Seed = None,
+    dtype: options.Dtype = None,
+    quantize: options.Quantize = None,
+    revision: options.Revision = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Talk to a model, a message to a line. /reset starts again; /exit or Ctrl-D ends."""
+    settings = _settings(context)
+    conversation = fm.Chat(_load(model, dtype, quantize, revision), system=system, **settings)
+    opening = list(conversation.messages)
+    for line in _typed_lines():
+        if line == "/exit":
+            return
+        if line == "/reset":
+            conversation.messages = list(opening)
+            continue
+        try:
+            _reply(conversation, line, as_json)
+        except (fm.UserError, KeyboardInterrupt) as error:
+            if not sys.stdin.isatty():
+                raise
+            # At a terminal, neither ends the conversation.
+            logger.warning(f"\n{error} /reset starts again." if str(error) else "")
+
+
+def _reply(conversation: Any, line: str, as_json: bool) -> None:
+    if as_json:
+        conversation.send(line)
+        print_json(conversation.messages[-1])
+        sys.stdout.flush()
+    else:
+        with contextlib.closing(conversation.stream(line)) as pieces:
+            _print_pieces(pieces)
+    if conversation.finish_reason == "length":
+        logger.info("(The reply was cut at the limit on tokens.)")
+
+
+def _typed_lines() -> Iterator[str]:
+    """The lines of standard input that are not blank, each as soon as it is entered."""
+    at_terminal = sys.stdin.isatty()
+    if at_terminal:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  # Importing it gives `input` editing and a history.
+    while True:
+        try:
+            line = input("> " if at_terminal and sys.stdout.isatty() else "")
+        except EOFError:
+            return
+        except UnicodeDecodeError as error:
+            raise fm.UserError(f"Standard input is not {error.encoding} text.") from error
+        if line := line.removeprefix("\ufeff").strip():
+            yield line
+
+
+def _settings(context: typer.Context) -> dict[str, Any]:
+    """The settings that were given, checked before a model is loaded."""
+    from flaxmodels.generation import GenerationConfig
+
+    values = {name: context.params[parameter] for parameter, name in _SETTINGS.items()}
+    given = {name: value for name, value in values.items() if value not in (None, (), [])}
+    GenerationConfig(**given)
+    return given
+
+
+def _load(model: str, dtype: str | None, quantize: str | None, revision: str | None) -> Any:
+    """The model, split over this machine's devices, so that a large one fits."""
+    import jax
+
+    from flaxmodels.sharding import make_mesh
+
+    devices = jax.local_devices()
+    mesh = make_mesh(tensor=len(devices), devices=devices) if len(devices) > 1 else None
+    return fm.load(model, dtype=dtype, quantize=quantize, revision=revision, mesh=mesh)
+
+
+def _read_messages(file: str) -> list[Any]:
+    from flaxmodels.readers import read_lines
+
+    try:
+        messages = json.loads("\n".join(read_lines(file)))
+    except json.JSONDecodeError as error:
+        raise fm.UserError(f"{file} is not valid JSON: {error}.") from error
+    messages = messages.get("messages") if isinstance(messages, dict) else messages
+    if not isinstance(messages, list) or not messages:
+        raise fm.UserError(f'{file} must hold a list of {{"role": ..., "content": ...}} messages.')
+    return messages
+
+
+def _print_pieces(pieces: Iterable[str]) -> None:
+    for piece in pieces:
+        print(printable(piece), end="", flush=True)
+    print(flush=True)

@@ -1,0 +1,7 @@
+"""Generation from a causal model: ids, texts, streams and chats."""
+
+from flaxmodels.generation.api import Completion, complete, generate, stream
+from flaxmodels.generation.chat import Chat
+from flaxmodels.generation.settings import GenerationConfig
+
+__all__ = ["Chat", "Completion", "GenerationConfig", "complete", "generate", "stream"]

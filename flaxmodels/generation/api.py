@@ -1,0 +1,198 @@
+"""The ways in: padded ids as transformers takes them, many prompts, or one prompt as a stream."""
+
+import itertools
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+
+from flaxmodels.buckets import power_of_two
+from flaxmodels.configs.errors import UserError
+from flaxmodels.generation.batch import (
+    Batch,
+    Row,
+    capacity_for,
+    check_can_generate,
+    new_row,
+    settled,
+)
+from flaxmodels.generation.prompts import end_of_turn_ids
+from flaxmodels.generation.settings import GenerationConfig
+from flaxmodels.loading import LoadedModel, inputs
+from flaxmodels.sharding import batch_shards
+
+logger = logging.getLogger(__name__)
+
+# New tokens where nothing says how many: transformers' numbers for `generate` and its pipeline.
+_NEW_IDS, _NEW_TEXT_TOKENS = 20, 256
+# The default rows in a batch for each device, and the most that their cache may take there.
+_CPU_ROWS, _ACCELERATOR_ROWS = 16, 64
+_CACHE_BYTES = 2**31
+# Prompts are sorted by length within a window of so many batches.
+_WINDOW_BATCHES = 8
+
+
+class Completion(NamedTuple):
+    """What followed a prompt. `ids` end with any stop; `text` has neither it nor special tokens."""
+
+    text: str
+    ids: list[int]
+    finish_reason: Literal["stop", "length"]
+
+
+def generate(
+    model: LoadedModel,
+    input_ids: Any,
+    attention_mask: Any = None,
+    *,
+    streamer: Any = None,
+    **given: Any,
+) -> np.ndarray:
+    """See `LoadedModel.generate`."""
+    check_can_generate(model, needs_text=False)
+    settings = settled(model, GenerationConfig.of(model, **given))
+    needs_text = bool(settings.stop_strings)
+    check_can_generate(model, needs_text)
+    ids, real = _prompts(model, settings, input_ids, attention_mask)
+    budget = settings.budget(ids.shape[1], _NEW_IDS)
+    rows = [
+        new_row(model, settings, prompt[kept], number, budget, needs_text)
+        for number, (prompt, kept) in enumerate(zip(ids, real, strict=True))
+    ]
+    fills = (settings.pad_token_id, *settings.eos_token_id, 0)
+    fill = next(each for each in fills if each is not None and each >= 0)
+
+    def columns(start: int) -> np.ndarray:
+        new = itertools.zip_longest(*(row.ids[start:] for row in rows), fillvalue=fill)
+        return np.array(list(new), ids.dtype)
+
+    if streamer is not None:
+        streamer.put(ids)
+    shown = 0
+    for _ in Batch(model, settings, rows, len(rows)).run(is_watched=streamer is not None):
+        for column in () if streamer is None else columns(shown):
+            streamer.put(column)
+            shown += 1
+    if streamer is not None:
+        streamer.end()
+    if any(row.finish_reason == "length" and row.budget < budget for row in rows):
+        logger.warning(f"Generation ended at the model's {inputs.max_length(model.config)} tokens.")
+    return np.concatenate([ids, columns(0).T], axis=1)
+
+
+def complete(
+    model: LoadedModel,
+    prompts: Iterable[Sequence[int]],
+    *,
+    batch_size: int | None = None,
+    **given: Any,
+) -> list[Completion]:
+    """A completion for each list of ids, in order, or `num_return_sequences` in a row for each.
+
+    `given` are `GenerationConfig`'s. No result depends on `batch_size` or on the other prompts.
+    """
+    settings = text_settings(model, is_chat=False, **given)
+    return list(completions(model, zip(prompts, itertools.repeat(settings)), batch_size))
+
+
+def completions(
+    model: LoadedModel,
+    requests: Iterable[tuple[Sequence[int], GenerationConfig]],
+    batch_size: int | None,
+) -> Iterator[Completion]:
+    """`complete` for a stream of prompts, each with its `text_settings`."""
+    if batch_size is not None and batch_size < 1:
+        raise UserError(f"batch_size must be at least 1, not {batch_size}.")
+    shards = 1 if model.mesh is None else batch_shards(model.mesh)
+    per_device = _CPU_ROWS if jax.default_backend() == "cpu" else _ACCELERATOR_ROWS
+    most = batch_size or per_device * shards
+    repeated = (each for each in requests for _ in range(each[1].num_return_sequences))
+    rows = (
+        (text_row(model, settings, prompt, number), settings)
+        for number, (prompt, settings) in enumerate(repeated)
+    )
+    while window := list(itertools.islice(rows, most * _WINDOW_BATCHES)):
+        for settings in dict.fromkeys(own for _, own in window):
+            alike = [row for row, own in window if own == settings]
+            alike.sort(key=lambda row: -len(row.prompt))
+            while alike:
+                size = batch_size or min(most, _rows_that_fit(model, alike))
+                chosen, alike = alike[:size], alike[size:]
+                size = min(size, power_of_two(len(chosen)))
+                for _ in Batch(model, settings, chosen, size).run(is_watched=False):
+                    pass
+        yield from (completion_of(row) for row, _ in window)
+
+
+def stream(model: LoadedModel, prompt: Sequence[int], **given: Any) -> Iterator[str]:
+    """The text that follows one list of ids, in pieces as it is made. None splits a character."""
+    return stream_with(model, prompt, text_settings(model, is_chat=False, **given))
+
+
+def stream_with(
+    model: LoadedModel, prompt: Sequence[int], settings: GenerationConfig
+) -> Iterator[str]:
+    return pieces(Batch(model, settings, [text_row(model, settings, prompt)], 1))
+
+
+def text_settings(model: LoadedModel, is_chat: bool, **given: Any) -> GenerationConfig:
+    """The settings of a call that makes text. A reply also ends where its template would end it."""
+    check_can_generate(model, needs_text=True)
+    settings = settled(model, GenerationConfig.of(model, **given))
+    if is_chat and model.tokenizer is not None and "eos_token_id" not in given:
+        return settings.stopping_at(end_of_turn_ids(model.tokenizer))
+    return settings
+
+
+def pieces(batch: Batch) -> Iterator[str]:
+    """Runs a batch of one row, and gives its text as it grows."""
+    if batch.settings.num_return_sequences > 1:
+        raise UserError("A stream is one text, so num_return_sequences must be 1.")
+    (row,), shown = batch.rows, 0
+    for _ in batch.run(is_watched=True):
+        piece, shown = "".join(row.pieces[shown:]), len(row.pieces)
+        if piece:
+            yield piece
+
+
+def text_row(
+    model: LoadedModel,
+    settings: GenerationConfig,
+    prompt: Sequence[int],
+    number: int = 0,
+    default_budget: int = _NEW_TEXT_TOKENS,
+) -> Row:
+    budget = settings.budget(len(prompt), default_budget)
+    return new_row(model, settings, prompt, number, budget, needs_text=True)
+
+
+def completion_of(row: Row) -> Completion:
+    return Completion("".join(row.pieces), row.ids, row.finish_reason or "length")
+
+
+def _rows_that_fit(model: LoadedModel, rows: Sequence[Row]) -> int:
+    """A power of two, by the bytes of a cache in which no layer is local."""
+    config, devices = model.config, 1 if model.mesh is None else model.mesh.size
+    per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    per_row = per_token * np.dtype(model.model.dtype).itemsize * capacity_for(rows)
+    return power_of_two(_CACHE_BYTES * devices // per_row // 2 + 1)
+
+
+def _prompts(
+    model: LoadedModel, settings: GenerationConfig, input_ids: Any, attention_mask: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """The ids and which are real, with each row as often as it is to be continued."""
+    given = {"input_ids": input_ids}
+    if attention_mask is not None:
+        given["attention_mask"] = attention_mask
+    arrays = inputs.checked(given, model.config, model.head, any_length=True)
+    ids = arrays["input_ids"]
+    # As in transformers, the pad id marks padding unless it is a stop id too.
+    pads = {settings.pad_token_id} - {None, *settings.eos_token_id}
+    real = arrays.get("attention_mask", ~np.isin(ids, list(pads))) != 0
+    ids = ids.astype(np.promote_types(ids.dtype, np.int32))
+    return ids.repeat(settings.num_return_sequences, 0), real.repeat(
+        settings.num_return_sequences, 0
+    )

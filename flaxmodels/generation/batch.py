@@ -1,0 +1,197 @@
+"""The host's side of generation: it feeds prompts in chunks, and reads tokens as they come."""
+
+import dataclasses
+import secrets
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from flaxmodels.buckets import bucket_length, power_of_two
+from flaxmodels.configs.errors import UserError
+from flaxmodels.generation import steps
+from flaxmodels.generation.sampling import BROKEN, Sampler
+from flaxmodels.generation.settings import GenerationConfig
+from flaxmodels.generation.text import GrowingText
+from flaxmodels.hardware import target_device
+from flaxmodels.layers.cache import KVCache, bucket_capacity
+from flaxmodels.loading import LoadedModel
+from flaxmodels.loading.inputs import max_length
+
+# The tokens of all rows in one chunk of prefill, which bound its activations.
+_CPU_CHUNK, _ACCELERATOR_CHUNK = 1024, 8192
+_SHORTEST_CHUNK, _LONGEST_CHUNK = 64, 2048
+# Steps between two looks at the text: on an accelerator a look costs much of a step.
+_CPU_BURST, _ACCELERATOR_BURST = 1, 8
+
+
+@dataclasses.dataclass
+class Row:
+    """One prompt, and what has been generated for it.
+
+    Attributes:
+        number: its place among all of a call's rows, which its random draws depend on.
+        budget: the most new tokens.
+        decoder: turns the tokens into `pieces` of text, if those are wanted.
+    """
+
+    prompt: Sequence[int]
+    number: int
+    budget: int
+    decoder: GrowingText | None
+    ids: list[int] = dataclasses.field(default_factory=list)
+    pieces: list[str] = dataclasses.field(default_factory=list)
+    finish_reason: Literal["stop", "length"] | None = None
+
+    def add(self, token: int, stop_ids: Sequence[int]) -> None:
+        if token == BROKEN:
+            raise UserError("The model's logits hold NaN. Check its weights, and avoid float16.")
+        self.ids.append(token)
+        if self.decoder and token not in stop_ids:
+            self.pieces.append(self.decoder.add(token))
+        if token in stop_ids or (self.decoder and self.decoder.has_stopped):
+            self.finish_reason = "stop"
+        elif len(self.ids) == self.budget:
+            self.finish_reason = "length"
+        if self.decoder and self.finish_reason:
+            self.pieces.append(self.decoder.end())
+
+
+def check_can_generate(model: LoadedModel, needs_text: bool) -> None:
+    if model.head != "causal-lm":
+        name = type(model.model).__name__
+        raise UserError(f"Generation needs a causal-lm head, but the model is a {name}.")
+    if not model.config.is_causal:
+        raise UserError("The model's attention is bidirectional, so it cannot generate.")
+    if needs_text and model.tokenizer is None:
+        raise UserError("The model has no tokenizer.json, so it cannot read or write text.")
+
+
+def settled(model: LoadedModel, settings: GenerationConfig) -> GenerationConfig:
+    """The settings with a seed, and with stop ids for stop strings that texts leave out."""
+    if settings.seed is None:
+        seed = np.int32(secrets.randbits(31))
+        if jax.process_count() > 1:
+            seed = multihost_utils.broadcast_one_to_all(seed)
+        settings = dataclasses.replace(settings, seed=int(seed))
+    if settings.stop_strings and model.tokenizer is not None:
+        named = model.tokenizer.convert_tokens_to_ids(settings.stop_strings)
+        return settings.stopping_at([*set(model.tokenizer.all_special_ids).intersection(named)])
+    return settings
+
+
+def new_row(
+    model: LoadedModel,
+    settings: GenerationConfig,
+    prompt: Sequence[int],
+    number: int,
+    budget: int,
+    needs_text: bool,
+) -> Row:
+    """Checks a prompt, and keeps the row within the model's context."""
+    name, ids = f"Prompt {number // settings.num_return_sequences + 1}", np.asarray(prompt)
+    limit, vocabulary = max_length(model.config), model.config.vocab_size
+    if not ids.size:
+        raise UserError(f"{name} has no tokens.")
+    if ids.ndim != 1 or ids.dtype.kind not in "iu":
+        raise UserError(f"{name} must be a list of token ids.")
+    if ids.min() < 0 or ids.max() >= vocabulary:
+        raise UserError(f"{name} has token ids outside the model's, 0 to {vocabulary - 1}.")
+    if len(ids) >= limit:
+        raise UserError(
+            f"{name} has {len(ids)} tokens, which leaves no room in the model's {limit}. Shorten "
+            "it, or load the model with a larger max_position_embeddings."
+        )
+    decoder = None
+    if needs_text and model.tokenizer is not None:
+        decoder = GrowingText(model.tokenizer, ids.tolist(), settings.stop_strings)
+    return Row(ids.tolist(), number, min(budget, limit - len(ids)), decoder)
+
+
+def capacity_for(rows: Sequence[Row]) -> int:
+    return bucket_capacity(max(len(row.prompt) + row.budget for row in rows))
+
+
+@dataclasses.dataclass
+class Batch:
+    """Rows that run together.
+
+    Attributes:
+        settings: from `settled`.
+        size: pads the batch to this many rows, so that its shape is one that has been compiled.
+        cache: holds the first `cached` tokens of every prompt. It is replaced as the rows grow.
+    """
+
+    model: LoadedModel
+    settings: GenerationConfig
+    rows: Sequence[Row]
+    size: int
+    cache: KVCache | None = None
+    cached: int = 0
+
+    def run(self, is_watched: bool) -> Iterator[None]:
+        """Fills the rows, pausing after each burst of steps: short ones if someone `is_watched`."""
+        model, params = self.model.model, self.model.params
+        with self.model.under_mesh():
+            on_cpu = target_device().platform == "cpu"
+            sampler = Sampler.of(self.settings, self._seeds())
+            last = self._prefill(_CPU_CHUNK if on_cpu else _ACCELERATOR_CHUNK)
+            start = steps.Progress(None, self._remaining(), self._seen(sampler), np.int32(0))
+            progress = steps.first_token(model, params, sampler, last, start)
+        tokens = np.asarray(progress.token)[None]
+        burst = steps.LONGEST_BURST
+        if is_watched or self.settings.stop_strings:
+            burst = _CPU_BURST if on_cpu else _ACCELERATOR_BURST
+        while True:
+            for of_step in tokens.tolist():
+                for row, token in zip(self.rows, of_step, strict=False):
+                    if not row.finish_reason:
+                        row.add(token, self.settings.eos_token_id)
+            yield
+            if all(row.finish_reason for row in self.rows):
+                return
+            # The host ends rows too, at stop strings.
+            step = np.int32(max(len(row.ids) for row in self.rows))
+            progress = steps.Progress(tokens[-1], self._remaining(), progress.seen, step)
+            with self.model.under_mesh():
+                self.cache, progress, made = steps.decode(
+                    model, params, sampler, self.cache, progress, burst
+                )
+            tokens = np.asarray(made)[:burst]
+
+    def _prefill(self, chunk_tokens: int) -> jax.Array:
+        """Caches the prompts, and returns the final state of each one's last token."""
+        model, params = self.model.model, self.model.params
+        capacity = self.cache.capacity if self.cache else capacity_for(self.rows)
+        chunk = min(max(chunk_tokens // power_of_two(self.size), _SHORTEST_CHUNK), _LONGEST_CHUNK)
+        longest = max(len(row.prompt) for row in self.rows)
+        last: Any = None
+        for start in range(self.cached, longest, chunk):
+            ids = np.zeros((self.size, bucket_length(min(longest - start, chunk))), np.int32)
+            real = np.zeros(ids.shape, bool)
+            for index, row in enumerate(self.rows):
+                part = row.prompt[start : start + chunk]
+                ids[index, : len(part)], real[index, : len(part)] = part, True
+            self.cache, last = steps.prefill(model, capacity, params, self.cache, last, ids, real)
+        return last
+
+    def _remaining(self) -> np.ndarray:
+        counts = [0 if row.finish_reason else row.budget - len(row.ids) for row in self.rows]
+        return np.int32(counts + [0] * (self.size - len(counts)))  # type: ignore[arg-type, return-value]
+
+    def _seeds(self) -> np.ndarray:
+        seeds = np.zeros((self.size, 2), np.uint32)
+        for index, row in enumerate(self.rows):
+            sequence = np.random.SeedSequence(self.settings.seed, spawn_key=[row.number])
+            seeds[index] = sequence.generate_state(2)
+        return seeds
+
+    def _seen(self, sampler: Sampler) -> np.ndarray | None:
+        if sampler.repetition_penalty is None:
+            return None
+        seen = np.zeros((self.size, self.model.config.vocab_size), bool)
+        for index, row in enumerate(self.rows):
+            seen[index, row.prompt] = True
+        return seen

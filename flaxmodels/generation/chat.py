@@ -1,0 +1,99 @@
+"""A conversation that keeps its cache between turns."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+
+from flaxmodels.configs.errors import UserError
+from flaxmodels.generation.api import pieces, text_row, text_settings
+from flaxmodels.generation.batch import Batch, Row
+from flaxmodels.generation.prompts import Message, chat_ids
+from flaxmodels.layers.cache import KVCache, with_room
+from flaxmodels.loading import LoadedModel
+from flaxmodels.loading.inputs import max_length
+
+_REPLY_TOKENS = 1024
+# A larger cache is a new compilation, so the first one has room for many turns.
+_FIRST_CAPACITY = 4096
+# A template may trim the end of a reply. Local layers can take back this many tokens.
+_SPARE_SLOTS = 32
+
+
+class Chat:
+    """Each turn runs the model only on the tokens that its cache lacks.
+
+    Attributes:
+        messages: the conversation so far. It may be edited between turns.
+        reused_tokens: how much of the last turn's prompt the cache held already.
+        finish_reason: why the last reply ended, "stop" or "length"; None if it was interrupted.
+    """
+
+    def __init__(self, model: LoadedModel, *, system: str | None = None, **given: Any) -> None:
+        """`given` are `GenerationConfig`'s, for every turn."""
+        self._model, self._tokenizer = model, model.tokenizer
+        self._settings = text_settings(model, is_chat=True, **given)
+        self._cache: KVCache | None = None
+        self._cached_ids: list[int] = []
+        self.messages: list[Message] = []
+        self.reused_tokens = 0
+        self.finish_reason: str | None = None
+        if system is not None:
+            self.messages.append({"role": "system", "content": system})
+        self._prompt("Hello")  # A template that refuses the system message says so now.
+
+    def send(self, text: str) -> str:
+        """The reply to a message. Both join `messages`."""
+        return "".join(self.stream(text))
+
+    def stream(self, text: str) -> Iterator[str]:
+        """`send` in pieces. If the reader leaves early, the reply so far joins `messages`."""
+        prompt = self._prompt(text)
+        if len(prompt) >= (limit := max_length(self._model.config)):
+            raise UserError(
+                f"With this message the chat has {len(prompt)} tokens, and the model takes {limit}."
+            )
+        row = text_row(self._model, self._settings, prompt, default_budget=_REPLY_TOKENS)
+        row.number = len(self.messages) // 2  # Each turn has draws of its own.
+        return self._reply(text, row)
+
+    def _reply(self, text: str, row: Row) -> Iterator[str]:
+        batch = Batch(self._model, self._settings, [row], 1, *self._take_cache(row))
+        self.reused_tokens, shown = batch.cached, []
+        try:
+            for piece in pieces(batch):
+                shown.append(piece)
+                yield piece
+        finally:
+            self.finish_reason = row.finish_reason
+            if row.ids:
+                self.messages += [
+                    {"role": "user", "content": text},
+                    {"role": "assistant", "content": "".join(shown)},
+                ]
+            # An interrupted step has used the cache up.
+            if not any(leaf.is_deleted() for leaf in jax.tree.leaves(batch.cache)):
+                self._cache, self._cached_ids = batch.cache, [*row.prompt, *row.ids]
+
+    def _prompt(self, text: str) -> list[int]:
+        assert self._tokenizer is not None
+        return chat_ids(self._tokenizer, [*self.messages, {"role": "user", "content": text}])
+
+    def _take_cache(self, row: Row) -> tuple[KVCache, int]:
+        """A cache with room for the row, and how many of the prompt's tokens it holds."""
+        config, dtype = self._model.config, self._model.model.dtype
+        cache, self._cache, held = self._cache, None, 0
+        needed = max(len(row.prompt) + row.budget, min(_FIRST_CAPACITY, max_length(config)))
+        with self._model.under_mesh():
+            if cache is not None:
+                # The prompt's last token must run, for its logits.
+                held = _shared(self._cached_ids[: cache.get_seq_length()], row.prompt[:-1])
+                cache = cache.rewound(config, held)
+            held = 0 if cache is None else held
+            return with_room(cache, config, dtype, 1, needed, _SPARE_SLOTS), held
+
+
+def _shared(first: Sequence[int], second: Sequence[int]) -> int:
+    """The length of the start that both have."""
+    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))

@@ -1,0 +1,59 @@
+"""From a text or a list of messages to a prompt's ids."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from flaxmodels.configs.errors import UserError
+from flaxmodels.tokenizer import Tokenizer
+
+Message = Mapping[str, Any]
+
+_MARK = "FLAXMODELSMARK"
+
+
+def text_ids(tokenizer: Tokenizer, text: str) -> list[int]:
+    """The ids with the tokenizer's own BOS, once even if the text spells it too."""
+    ids, bos = tokenizer.encode(text), tokenizer.bos_token_id
+    if bos is None:
+        return ids
+    return ids[1:] if ids[:2] == [bos, bos] else ids or [bos]
+
+
+def chat_ids(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[int]:
+    """The ids that ask for a reply, or for the rest of it if the last message is one."""
+    for number, message in enumerate(messages, 1):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise UserError(f'Message {number} must be a dict with "role" and "content".')
+        if not isinstance(message.get("content"), str) and "tool_calls" not in message:
+            raise UserError(f'The "content" of message {number} must be a string.')
+    if messages and is_reply(messages[-1]):
+        text = _around_reply(tokenizer, messages)[0]
+    else:
+        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    return tokenizer.encode(text, add_special_tokens=False)
+
+
+def is_reply(message: Message) -> bool:
+    return message["role"] == "assistant"
+
+
+def end_of_turn_ids(tokenizer: Tokenizer) -> list[int]:
+    """The special token that the template closes a reply with, which configs often leave out."""
+    turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello"}]
+    try:
+        closing = _around_reply(tokenizer, turns)[1].lstrip()
+    except UserError:  # A template may insist on more, such as a system message.
+        return []
+    first = tokenizer.encode(closing, add_special_tokens=False)[:1]
+    return [token for token in first if token in tokenizer.all_special_ids]
+
+
+def _around_reply(tokenizer: Tokenizer, messages: Sequence[Message]) -> tuple[str, str]:
+    """The rendered chat up to the end of the last message's content, and what follows that."""
+    *earlier, last = messages
+    marked = {**last, "content": f"{last.get('content') or ''}{_MARK}"}
+    text = tokenizer.apply_chat_template([*earlier, marked], tokenize=False)
+    before, found, after = text.rpartition(_MARK)
+    if not found:
+        raise UserError("The chat template leaves out the last message, so it cannot be continued.")
+    return before, after

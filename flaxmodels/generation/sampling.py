@@ -1,0 +1,81 @@
+"""From logits to a token, by transformers' rules in transformers' order."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from flaxmodels.generation.settings import GenerationConfig
+
+# Stands for the token of a row whose logits hold a NaN.
+BROKEN = -1
+
+
+@struct.dataclass
+class Sampler:
+    """A rule that is off is None. The others' values are traced, so new ones compile nothing.
+
+    Attributes:
+        seeds: uint32 [batch, 2]. A row's draws depend on its seed and the step alone.
+    """
+
+    seeds: Any
+    stop_ids: Any
+    min_new_tokens: int | None
+    repetition_penalty: float | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None = struct.field(pytree_node=False)
+
+    @classmethod
+    def of(cls, settings: GenerationConfig, seeds: np.ndarray) -> Self:
+        samples = not settings.is_greedy
+        penalty = settings.repetition_penalty
+        return cls(
+            seeds,
+            np.int32(settings.eos_token_id),
+            settings.min_new_tokens or None,
+            penalty if penalty != 1 else None,
+            settings.temperature if samples else None,
+            settings.top_p if samples and settings.top_p < 1 else None,
+            settings.top_k if samples and settings.top_k else None,
+        )
+
+    def is_stop(self, tokens: jax.Array) -> jax.Array:
+        return (tokens[..., None] == self.stop_ids).any(axis=-1)
+
+    def __call__(self, logits: jax.Array, seen: jax.Array | None, step: Any) -> jax.Array:
+        """New token number `step` of each row. `seen` [batch, vocab] marks the row's tokens."""
+        is_broken = jnp.isnan(logits.sum(axis=1))
+        if (penalty := self.repetition_penalty) is not None and seen is not None:
+            penalised = jnp.where(logits < 0, logits * penalty, logits / penalty)
+            logits = jnp.where(seen, penalised, logits)
+        if self.min_new_tokens is not None:
+            too_soon = self.is_stop(jnp.arange(logits.shape[1])) & (step < self.min_new_tokens)
+            logits = jnp.where(too_soon, -jnp.inf, logits)
+        if self.temperature is None:
+            tokens = logits.argmax(axis=1).astype(jnp.int32)
+        else:
+            tokens = self._draw(logits, step)
+        return jnp.where(is_broken, BROKEN, tokens)
+
+    def _draw(self, logits: jax.Array, step: Any) -> jax.Array:
+        vocabulary, ids = logits.shape[1], None
+        if self.top_k is not None or self.top_p is not None:
+            logits, ids = jax.lax.top_k(logits, min(self.top_k or vocabulary, vocabulary))
+        below_peak = logits - logits.max(axis=1, keepdims=True)
+        # The least temperatures are 0 in float32.
+        logits = jnp.where(below_peak < 0, below_peak / self.temperature, 0)
+        if self.top_p is not None:
+            shares = jax.nn.softmax(logits)
+            before = (jnp.cumsum(shares, axis=1) - shares).at[:, 0].set(-1)
+            logits = jnp.where(before < self.top_p, logits, -jnp.inf)
+
+        def draw(seed: jax.Array, logits: jax.Array) -> jax.Array:
+            key = jax.random.wrap_key_data(seed, impl="threefry2x32")
+            return jax.random.categorical(jax.random.fold_in(key, step), logits)
+
+        drawn = jax.vmap(draw)(self.seeds, logits).astype(jnp.int32)
+        return drawn if ids is None else jnp.take_along_axis(ids, drawn[:, None], axis=1)[:, 0]

@@ -1,0 +1,125 @@
+"""What a call asks of generation, over the defaults of the checkpoint's generation_config.json."""
+
+import dataclasses
+import difflib
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+import pydantic
+
+from flaxmodels.configs.errors import UserError
+from flaxmodels.configs.fields import NonNegative, Positive, Reach, Size, checked
+from flaxmodels.convert.folders import GENERATION_CONFIG
+from flaxmodels.loading import LoadedModel
+
+# transformers' settings that change the tokens and that we lack, each with its value for "off".
+_LACKING: dict[str, Any] = {
+    "bad_words_ids": None,
+    "begin_suppress_tokens": None,
+    "encoder_repetition_penalty": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "exponential_decay_length_penalty": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "guidance_scale": 1,
+    "min_length": 0,
+    "min_p": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "penalty_alpha": 0,
+    "sequence_bias": None,
+    "suppress_tokens": None,
+    "typical_p": 1,
+}
+# Ported scripts pass these, and they change no token.
+_HARMLESS = ("cache_implementation", "use_cache")
+# Passing None turns these off, and leaves any other setting at its default.
+_OFF: dict[str, Any] = {"eos_token_id": (), "stop_strings": (), "top_k": 0, "top_p": 1.0}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GenerationConfig:
+    """Fields carry transformers' names and defaults. docs/generation.md describes them."""
+
+    max_new_tokens: Size | None = None
+    max_length: Size | None = None
+    min_new_tokens: Reach = 0
+    do_sample: bool = False
+    temperature: NonNegative = 1.0
+    top_k: Reach = 50
+    top_p: Annotated[float, pydantic.Field(ge=0, le=1)] = 1.0
+    repetition_penalty: Positive = 1.0
+    eos_token_id: tuple[int, ...] = ()
+    pad_token_id: int | None = None
+    stop_strings: tuple[Annotated[str, pydantic.Field(min_length=1)], ...] = ()
+    num_return_sequences: Size = 1
+    seed: Annotated[int, pydantic.Field(ge=0)] | None = None
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            value = value.tolist() if hasattr(value, "tolist") else value
+            if field.default == () and isinstance(value, int | str):
+                value = (value,)
+            object.__setattr__(self, field.name, checked(field.name, value, field.type))
+        if self.num_return_sequences > 1 and not self.do_sample:
+            raise UserError("num_return_sequences above 1 needs do_sample=True.")
+
+    @property
+    def is_greedy(self) -> bool:
+        return not self.do_sample or self.temperature == 0
+
+    @classmethod
+    def of(cls, model: LoadedModel, **given: Any) -> Self:
+        """The checkpoint's settings, under those `given`."""
+        for name in sorted(given.keys() - set(SETTINGS)):
+            close = difflib.get_close_matches(name, SETTINGS, n=1)
+            hint = f" Did you mean {close[0]}?" if close else ""
+            raise UserError(f"Generation has no setting {name}.{hint}")
+        turned_off = {name: _OFF[name] for name in _OFF.keys() & given.keys() - _set(given).keys()}
+        ids = {name: getattr(model.config, name) for name in ("eos_token_id", "pad_token_id")}
+        values = _set(ids) | _set(_saved(model)) | _set(given) | turned_off
+        for name, off in _LACKING.items():
+            if given.get(name, values.get(name)) not in (None, off, []):
+                origin = "" if name in given else f", which {GENERATION_CONFIG} sets"
+                raise UserError(f"There is no support for {name}{origin}. Pass {name}={off}.")
+
+        given = _set(given)
+        if "max_length" in given and "max_new_tokens" not in given:
+            values["max_new_tokens"] = None
+        if "do_sample" not in given and given.keys() & {"temperature", "top_k", "top_p"}:
+            values["do_sample"] = True
+        return cls(**{name: values[name] for name in _FIELDS if name in values})
+
+    def stopping_at(self, ids: list[int]) -> Self:
+        """The same settings, with more stop ids."""
+        return dataclasses.replace(self, eos_token_id=tuple(sorted({*self.eos_token_id, *ids})))
+
+    def budget(self, prompt_length: int, default: int) -> int:
+        """How many tokens may follow a prompt."""
+        if self.max_new_tokens is not None or self.max_length is None:
+            return self.max_new_tokens or default
+        if prompt_length >= self.max_length:
+            raise UserError(
+                f"The prompt has {prompt_length} tokens, and max_length is {self.max_length}. "
+                "Pass max_new_tokens."
+            )
+        return self.max_length - prompt_length
+
+
+_FIELDS = tuple(field.name for field in dataclasses.fields(GenerationConfig))
+SETTINGS = (*_FIELDS, *_LACKING, *_HARMLESS)
+
+
+def _set(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _saved(model: LoadedModel) -> Mapping[str, Any]:
+    try:
+        saved = json.loads(model.files.get(GENERATION_CONFIG, b"{}"))
+    except ValueError as error:
+        raise UserError(f"{GENERATION_CONFIG} is not valid JSON: {error}") from error
+    return checked(GENERATION_CONFIG, saved, Mapping[str, Any])

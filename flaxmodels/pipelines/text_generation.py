@@ -1,0 +1,90 @@
+"""The text-generation pipeline: it continues texts, and replies to chats."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any
+
+from flaxmodels.configs.errors import UserError
+from flaxmodels.generation import api
+from flaxmodels.generation.prompts import Message, chat_ids, is_reply, text_ids
+from flaxmodels.generation.settings import SETTINGS
+from flaxmodels.pipelines.base import Pipeline
+from flaxmodels.pipelines.progress import progress_bar
+
+Prompt = str | Sequence[Message]
+
+
+class TextGenerationPipeline(Pipeline):
+    """A prompt is a text, or a list of {"role", "content"} messages."""
+
+    head = "causal-lm"
+    more_keywords = SETTINGS
+
+    def __call__(self, prompts: Prompt | Iterable[Prompt], **options: Any) -> list[Any]:
+        """For one prompt, a list of {"generated_text": ...}; for several, a list of such lists.
+
+        The options are those of `stream`.
+        """
+        if isinstance(prompts, str) or _is_chat(prompts):
+            return next(self.stream([prompts], **options))  # type: ignore[list-item]
+        return list(self.stream(prompts, **options))  # type: ignore[arg-type]
+
+    def stream(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        return_full_text: bool = True,
+        batch_size: int | None = None,
+        progress: bool | None = None,
+        **given: Any,
+    ) -> Iterator[list[dict[str, Any]]]:
+        """Each prompt's `num_return_sequences` results, in order.
+
+        Args:
+            prompts: any number of them. A chat that ends with a reply has that reply continued.
+            return_full_text: whether a result is the prompt with what follows, or only the latter.
+            batch_size: rows that run together; by default what suits the platform and the cache.
+            progress: shows a bar; by default only for a long job in a terminal.
+            **given: the fields of `GenerationConfig`.
+        """
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+            raise UserError(f"Expected prompts, such as a list, not a {type(prompts).__name__}.")
+        total = len(prompts) if isinstance(prompts, Sized) else None
+        settings = functools.cache(lambda chat: api.text_settings(self.model, chat, **given))
+        count = settings(False).num_return_sequences
+        prompts, ahead = itertools.tee(prompts)
+        requests = ((self._ids(each), settings(not isinstance(each, str))) for each in ahead)
+        completions = api.completions(self.model, requests, batch_size)
+        with progress_bar(total, progress) as advance:
+            for prompt in prompts:
+                texts = [each.text for each in itertools.islice(completions, count)]
+                texts = [_joined(prompt, text) if return_full_text else text for text in texts]
+                advance(1)
+                yield [{"generated_text": text} for text in texts]
+
+    def stream_text(self, prompt: Prompt, **given: Any) -> Iterator[str]:
+        """What follows one prompt, in pieces as it is made."""
+        defaults = {name: value for name, value in self.defaults.items() if name in SETTINGS}
+        settings = api.text_settings(self.model, not isinstance(prompt, str), **defaults | given)
+        return api.stream_with(self.model, self._ids(prompt), settings)
+
+    def _ids(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, str):
+            return text_ids(self.tokenizer, prompt)
+        if not _is_chat(prompt):
+            raise UserError(f"A prompt is a text or a list of messages, not {prompt!r:.60}.")
+        return chat_ids(self.tokenizer, prompt)
+
+
+def _is_chat(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def _joined(prompt: Prompt, text: str) -> Any:
+    if isinstance(prompt, str):
+        return prompt + text
+    *earlier, last = prompt
+    if is_reply(last):
+        return [*earlier, {**last, "content": (last.get("content") or "") + text}]
+    return [*prompt, {"role": "assistant", "content": text}]
