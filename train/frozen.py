@@ -44,8 +44,8 @@ def read_config(source: str) -> ModelConfig:
 
 def read_weights(source: str, model: Model, mesh: Mesh, seed: int) -> dict[str, Any]:
     """The model's weights, sharded and in their stored dtype. A head that is new is drawn."""
-    config = model.config
-    # `load` draws a classifier anew when an override changes the number of labels.
-    stored = config.replace(id2label=dict(read_config(source).id2label))
+    config, own = model.config, read_config(source)
+    # `load` must see the stored head and labels, to know which weights are to be drawn anew.
+    stored = config.replace(architectures=own.architectures, id2label=dict(own.id2label))
     options: dict[str, Any] = {"config": stored, "id2label": dict(config.id2label)}
     return dict(load(source, head=head_name(model), mesh=mesh, seed=seed, **options).params)
