@@ -13,6 +13,8 @@ from etils import epath
 from flaxmodels.configs.errors import UserError
 
 CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 ORBAX_PARAMS = "params"
 RUN_FILE = "run.json"
 RUN_VERSION = 2
@@ -135,7 +137,8 @@ class HubFolder(Folder):
         super().__init__(repo_id)
         self._revision, self._options = revision, options
         self._paths: dict[str, Path | None] = {}
-        first = self._download(CONFIG) or self._download("tokenizer.json")
+        names = CONFIG, "tokenizer.json", ADAPTER_CONFIG
+        first = next(filter(None, map(self._download, names)), None)
         if first is None:
             raise UserError(f"{repo_id} is no folder here, and the hub has no {CONFIG} for it.")
         self._revision = first.parent.name
@@ -181,7 +184,7 @@ def open_folder(source: str | os.PathLike[str], **hub_options: Any) -> Folder:
     """
     root = as_path(source)
     if not root.exists():
-        if isinstance(source, str) and _HUB_ID.fullmatch(source):
+        if isinstance(source, str) and is_hub_id(source):
             return HubFolder(source, **hub_options)
         raise UserError(f"{source} is neither a folder nor a hub id such as owner/name.")
     if hub_options.get("revision"):
@@ -202,10 +205,15 @@ def open_folder(source: str | os.PathLike[str], **hub_options: Any) -> Folder:
     return folder
 
 
+def is_hub_id(source: str) -> bool:
+    """Whether `open_folder` would ask the hub for it."""
+    return bool(_HUB_ID.fullmatch(source)) and not as_path(source).exists()
+
+
 def _run_model(run: epath.Path) -> tuple[epath.Path, epath.Path]:
     """Where a run has its config and any Orbax weights: the export, or else the latest step."""
     export, checkpoints = run / "export", run / "checkpoints"
-    if (export / CONFIG).exists():
+    if (export / CONFIG).exists() or (export / ADAPTER_CONFIG).exists():
         return export, export / ORBAX_PARAMS
     names = [path.name for path in checkpoints.iterdir()] if checkpoints.exists() else []
     if in_bucket(run):  # On disk, a step gets its name when it is whole; here, this file.
@@ -213,6 +221,10 @@ def _run_model(run: epath.Path) -> tuple[epath.Path, epath.Path]:
     step = max(filter(str.isdecimal, names), key=int, default=None)
     if step is None:
         raise UserError(f"The run in {run} has neither an export nor a checkpoint yet.")
+    if (checkpoints / step / "adapter").exists():
+        raise UserError(
+            f"{run} trains an adapter, and has no export yet. stop_at={step} makes one."
+        )
     logging.getLogger(__name__).warning(f"{run} has no export yet, so step {step} is loaded.")
     return run / "model", checkpoints / step / ORBAX_PARAMS
 

@@ -14,11 +14,13 @@ from etils import epath
 from flaxmodels.configs.errors import UserError
 from flaxmodels.convert.folders import Folder
 from flaxmodels.convert.stored import (
+    Matrix,
     Shapes,
     Shardings,
     Survey,
     check_fits,
     flatten,
+    input_axes,
     survey_tree,
     unflatten,
 )
@@ -29,10 +31,10 @@ class OrbaxWeights:
         self._label, self._path = folder.label, epath.Path(folder.whole())
         self._handler = ocp.PyTreeCheckpointHandler()
         with self._explaining_damage():
-            self._tree = self._handler.metadata(self._path).tree
+            self.tree = self._handler.metadata(self._path).tree
 
     def survey(self, head: str, shapes: Shapes) -> Survey:
-        return survey_tree(flatten(self._tree, head), shapes)
+        return survey_tree(flatten(self.tree, head), shapes)
 
     def read(
         self, head: str, shapes: Shapes, wanted: Shardings, dtype: str | None
@@ -40,13 +42,24 @@ class OrbaxWeights:
         params = {}
         # One at a time, since Orbax holds a host copy of everything that it is restoring.
         for path in sorted(wanted, key=lambda path: -math.prod(shapes[path])):
-            array = self._restore(head, path, wanted[path])
+            array = self.restore(head, path, wanted[path])
             check_fits(path, array, dtype)
             array = array.astype(dtype or array.dtype, copy=False)
             params[path] = jax.device_put(array).block_until_ready()
         return params
 
-    def _restore(self, head: str, path: str, sharding: jax.sharding.Sharding | None) -> Any:
+    def matrices(self, head: str, shapes: Shapes, path: str) -> list[Matrix]:
+        array, axes = self.restore(head, path, None), input_axes(path, shapes[path])
+        layers = array[None]
+        if not path.endswith("/embedding"):
+            layers = array.reshape(
+                math.prod(array.shape[: axes.start]), math.prod(array.shape[axes]), -1
+            )
+            layers = layers.swapaxes(1, 2)
+        return [Matrix(x.dtype.name, lambda start, stop, x=x: x[start:stop]) for x in layers]  # type: ignore[misc]
+
+    def restore(self, head: str, path: str, sharding: jax.sharding.Sharding | None) -> Any:
+        """One array, on its devices, or without a sharding on the host."""
         on_host = ocp.RestoreArgs(restore_type=np.ndarray)
         tree = unflatten(
             {path: ocp.ArrayRestoreArgs(sharding=sharding) if sharding else on_host}, head

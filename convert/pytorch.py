@@ -1,5 +1,6 @@
 """Applies a name table strictly, from PyTorch's tensors to our tree and back."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -10,14 +11,17 @@ import numpy as np
 
 from flaxmodels.configs.errors import UserError
 from flaxmodels.convert.names import NameTable
+from flaxmodels.convert.placing import place, place_layers
 from flaxmodels.convert.stored import (
     EMBEDDING,
     NO_HEAD,
+    Matrix,
     Shapes,
     Shardings,
     Survey,
     check_fits,
     faults_of,
+    input_axes,
 )
 from flaxmodels.convert.tensors import Tensor
 
@@ -35,12 +39,18 @@ class _Rule(NamedTuple):
     def tensor_shape(self) -> tuple[int, ...]:
         return (self.block[0] * self.parts, *self.block[1:])
 
+    def rows(self, tensor: Tensor, start: int, stop: int) -> np.ndarray:
+        """Rows of its share of a tensor."""
+        first = self.part * self.block[0]
+        return tensor.read(first + start, first + stop)
+
 
 def _rules(table: NameTable, head: str, shapes: Shapes) -> dict[str, _Rule]:
     layers_apart = int(any(path.startswith("model/first_layer/") for path in shapes))
 
     def rule(path: str, shape: tuple[int, ...]) -> _Rule:
         *modules, kind = path.split("/")
+        inputs = math.prod(shape[input_axes(path, shape)])
         match modules:
             case ["model", "layers", *modules]:
                 places = [f"layers.{layers_apart + index}." for index in range(shape[0])]
@@ -54,8 +64,6 @@ def _rules(table: NameTable, head: str, shapes: Shapes) -> dict[str, _Rule]:
         module = "/".join(modules)
         fused = [ours for ours, theirs in entries.items() if theirs == entries[module]]
         if kind == "kernel":
-            # Only the attention's output contracts two axes, heads and head_dim.
-            inputs = math.prod(shape[: 2 if module.endswith("o_proj") else 1])
             shape = (math.prod(shape) // inputs, inputs)
         elif kind == "bias":
             shape = (math.prod(shape),)
@@ -110,10 +118,15 @@ class PyTorchWeights:
         params = {}
         # A parameter is on the host while it is copied, so the large ones go while there is room.
         for path in sorted(wanted, key=lambda path: (path != EMBEDDING, -math.prod(shapes[path]))):
-            host = _gather(tensors, rules[path], dtype).reshape(shapes[path])
-            params[path] = _place(host, wanted[path]).block_until_ready()
-            del host
+            params[path] = _read(tensors, rules[path], shapes[path], wanted[path], dtype)
         return params
+
+    def matrices(self, head: str, shapes: Shapes, path: str) -> list[Matrix]:
+        rule, tensors = _rules(self._table, head, shapes)[path], self._retied(head, shapes)
+        return [
+            Matrix(tensors[name].dtype, functools.partial(rule.rows, tensors[name]))
+            for name in rule.names
+        ]
 
     def _retied(self, head: str, shapes: Shapes) -> dict[str, Tensor]:
         """The tensors, where a tied matrix is the embedding under whichever name it was saved."""
@@ -140,40 +153,58 @@ def _is_tied(head: str, shapes: Shapes) -> bool:
     return head in ("masked-lm", "causal-lm") and "decoder/embedding" not in shapes
 
 
-def _gather(tensors: Mapping[str, Tensor], rule: _Rule, dtype: str | None) -> np.ndarray:
-    """A parameter's blocks, stacked. Kernels come as a transposed view, which JAX copies fast."""
-    stored = jnp.result_type(*(tensors[name].dtype for name in rule.names))
-    start = rule.part * rule.block[0]
+def _read(
+    tensors: Mapping[str, Tensor],
+    rule: _Rule,
+    shape: tuple[int, ...],
+    sharding: jax.sharding.Sharding | None,
+    dtype: str | None,
+) -> jax.Array:
+    """A parameter's blocks, stacked. Kernels go as a transposed view, which JAX copies fast."""
+    dtype = dtype or jnp.result_type(*(tensors[name].dtype for name in rule.names)).name
 
     def block(name: str) -> np.ndarray:
-        rows = tensors[name].read(start, start + rule.block[0])
+        rows = rule.rows(tensors[name], 0, rule.block[0])
         check_fits(name, rows, dtype)
-        return rows
+        return rows.astype(dtype, copy=False)
 
     if len(rule.names) == 1:
-        stack = block(rule.names[0]).astype(dtype or stored, copy=False)
+        stack = block(rule.names[0])
+    elif sharding is not None and rule.transposed:  # One stack can be a third of a large model.
+        like = jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), sharding=sharding)
+        return place_layers((block(name).T for name in rule.names), like)
     else:
-        stack = np.empty((len(rule.names), *rule.block), dtype or stored)
+        stack = np.empty((len(rule.names), *rule.block), dtype)
         for index, name in enumerate(rule.names):
             stack[index] = block(name)
-    return stack.swapaxes(-1, -2) if rule.transposed else stack
+    host = stack.swapaxes(-1, -2) if rule.transposed else stack
+    return place(host.reshape(shape), sharding).block_until_ready()
 
 
-def _place(host: np.ndarray, sharding: jax.sharding.Sharding | None) -> jax.Array:
-    if sharding is None:
-        return jax.device_put(host)
-    return jax.make_array_from_callback(host.shape, sharding, host.__getitem__)
+class Stored(NamedTuple):
+    """Our parameters that PyTorch holds as one tensor in each layer, in the order of its rows."""
+
+    paths: list[str]
+    names: tuple[str, ...]  # without the model's prefix
+    block: tuple[int, ...]  # each parameter's share of a tensor
+
+
+def stored_tensors(table: NameTable, head: str, shapes: Shapes) -> list[Stored]:
+    rules = _rules(table, head, shapes)
+    found: dict[tuple[str, ...], Stored] = {}
+    for path in sorted(rules, key=lambda path: rules[path].part):
+        names, block = rules[path].names, rules[path].block
+        found.setdefault(names, Stored([], names, block)).paths.append(path)
+    return list(found.values())
 
 
 def export_tensors(
     params: Mapping[str, Any], table: NameTable, head: str
 ) -> Iterator[tuple[str, np.ndarray]]:
     """A flat tree's tensors as transformers saves them, one at a time."""
-    rules = _rules(table, head, {path: leaf.shape for path, leaf in params.items()})
-    fused: dict[tuple[str, ...], list[str]] = {}
-    for path in sorted(rules, key=lambda path: rules[path].part):
-        fused.setdefault(rules[path].names, []).append(path)
-    for names, paths in fused.items():
+    shapes = {path: leaf.shape for path, leaf in params.items()}
+    rules = _rules(table, head, shapes)
+    for paths, names, _ in stored_tensors(table, head, shapes):
         rule, prefix = rules[paths[0]], _prefix(table, head, paths[0])
         ours = rule.block[::-1] if rule.transposed else rule.block
         stacks = [np.asarray(params[path]).reshape(len(names), *ours) for path in paths]

@@ -16,6 +16,7 @@ from etils import epath
 
 from flaxmodels.configs.errors import UserError
 from flaxmodels.convert.folders import (
+    ADAPTER_CONFIG,
     CONFIG,
     Folder,
     as_path,
@@ -28,7 +29,7 @@ from flaxmodels.convert.folders import (
 )
 
 MANIFEST = "flaxmodels.json"
-VERSION = 1
+VERSION = 2
 
 _PARTIAL = ".flaxmodels-partial-"
 
@@ -139,7 +140,7 @@ def _fill(target: epath.Path, staging: Path, names: list[str]) -> None:
     """File by file: the config goes first and comes last, so that nothing loads between."""
     for name in sorted(_files(target), key=lambda name: (name != CONFIG, name == MANIFEST)):
         (target / name).unlink()
-    for name in [MANIFEST, *sorted(names, key=lambda name: name == CONFIG)]:
+    for name in [MANIFEST, *sorted(names, key=lambda name: name in (CONFIG, ADAPTER_CONFIG))]:
         if in_bucket(target):
             copy_file(epath.Path(staging / name), target / name)
         else:  # The earlier save is gone by now, so this must not need room on the disk.

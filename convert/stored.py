@@ -4,7 +4,7 @@ Here a tree is flat, keyed by paths such as `model/norm/scale`, and the transfor
 `model/` even without a head, so that a path means the same whatever the head.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -28,6 +28,13 @@ class Survey(NamedTuple):
     faults: dict[str, list[str]]  # by the path of the parameter that they spoil
 
 
+class Matrix(NamedTuple):
+    """One layer's matrix, not yet read. `read(start, stop)` gives rows of [outputs, inputs]."""
+
+    dtype: str
+    read: Callable[[int, int], np.ndarray]
+
+
 class StoredWeights(Protocol):
     def survey(self, head: str, shapes: Shapes) -> Survey:
         """Compares the weights with the whole tree of the model that was saved."""
@@ -36,6 +43,15 @@ class StoredWeights(Protocol):
         self, head: str, shapes: Shapes, wanted: Shardings, dtype: str | None
     ) -> dict[str, jax.Array]:
         """Some faultless parameters of that tree, on their devices, in `dtype` or as stored."""
+
+    def matrices(self, head: str, shapes: Shapes, path: str) -> list[Matrix]:
+        """A faultless kernel or embedding of that tree, layer by layer."""
+
+
+def input_axes(path: str, shape: tuple[int, ...]) -> slice:
+    """The axes that a kernel or an embedding sums over. Only the attention's output has two."""
+    first = len(shape) - 1 if path.endswith("/embedding") else int("/layers/" in path)
+    return slice(first, first + (2 if path.endswith("o_proj/kernel") else 1))
 
 
 def flatten(tree: Mapping[str, Any], head: str) -> dict[str, Any]:

@@ -1,14 +1,37 @@
 """The one matmul: our rules of precision, in the form that each platform runs fastest."""
 
 import functools
+import math
 from collections.abc import Callable
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax.typing import DTypeLike
 
+from flaxmodels import cpu_matmul
 from flaxmodels.hardware import target_device
+
+# On a CPU, a product of more rows than this pays for a copy of its weights.
+_THIN_ROWS = 128
+# Smaller matrices cost nothing to copy.
+_LARGE_MATRIX = 2**16
+# Inputs summed in one loop: with more, its stream of loads outruns the CPU's prefetcher.
+_RUN = 16
+
+
+class Operator(struct.PyTreeNode):
+    """Stands in the parameter tree for a matrix that is stored in another form."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the array that it stands for, with any layer axis."""
+        raise NotImplementedError
+
+    def times(self, x: jax.Array, dtype: DTypeLike, output_dtype: DTypeLike) -> jax.Array:
+        """Maps [..., inputs] to [..., outputs]."""
+        raise NotImplementedError
 
 
 def matmul(
@@ -28,6 +51,49 @@ def matmul(
         if x.dtype != jnp.bfloat16 or not _cpu_multiplies_bfloat16():
             x, y = x.astype(jnp.float32), y.astype(jnp.float32)
     return product(x, y, precision=precision, preferred_element_type=written).astype(output_dtype)
+
+
+def project(
+    x: jax.Array,
+    weights: jax.Array | Operator,
+    dtype: DTypeLike,
+    output_dtype: DTypeLike,
+    *,
+    is_table: bool = False,
+) -> jax.Array:
+    """Maps [..., inputs] to [..., outputs].
+
+    `weights` has its input axes first, or if it `is_table`, is [outputs, inputs].
+    """
+    if isinstance(weights, Operator):
+        return weights.times(x, dtype, output_dtype)
+    *batch, inputs = x.shape
+    matrix = weights if is_table else weights.reshape(inputs, -1)
+    product = functools.partial(jnp.tensordot, axes=(-1, int(is_table)))
+    rows, outputs = math.prod(batch), matrix.size // inputs
+    if rows > _THIN_ROWS or matrix.size < _LARGE_MATRIX or not cpu_matmul.applies():
+        return matmul(product, x, matrix, dtype, output_dtype)
+    flat = x.reshape(rows, inputs).astype(dtype)
+
+    def columns(first: jax.Array | int, count: int) -> jax.Array:
+        piece = jax.lax.dynamic_slice_in_dim(matrix, first, count, axis=int(not is_table))
+        if rows > cpu_matmul.FEW_ROWS or inputs % _RUN:
+            return matmul(product, flat, piece, dtype, jnp.float32)
+        in_place = _times_table if is_table else _times_kernel
+        return in_place(cpu_matmul.computed_once(flat), piece.astype(dtype).astype(jnp.float32))
+
+    y = cpu_matmul.in_pieces(columns, rows, inputs, outputs)
+    return y.reshape(*batch, outputs).astype(output_dtype)
+
+
+def _times_kernel(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    runs = x.reshape(len(x), -1, _RUN, 1).swapaxes(0, 1)
+    return cpu_matmul.fused_sum(runs * kernel.reshape(len(runs), 1, _RUN, -1), axis=2).sum(axis=0)
+
+
+def _times_table(x: jax.Array, table: jax.Array) -> jax.Array:
+    terms = x.reshape(len(x), _RUN, -1) * table.reshape(len(table), 1, _RUN, -1)
+    return cpu_matmul.fused_sum(terms, axis=2).sum(axis=2).T
 
 
 @functools.cache

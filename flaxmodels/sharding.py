@@ -71,11 +71,19 @@ def param_shardings(tree: Any, mesh: Mesh | AbstractMesh) -> Any:
     """A sharding for each array of a parameter tree, or of a state that holds such trees."""
 
     def sharding(path: Sequence[Any], array: Any) -> NamedSharding:
-        axes = WEIGHT_AXES.get(path_names(path)[-2:], ())  # type: ignore[arg-type]
+        axes = _weight_axes(path_names(path))
         stacked = [None] * (len(array.shape) - len(axes))
         return NamedSharding(mesh, partition_spec([*stacked, *axes], array.shape, mesh))
 
     return jax.tree.map_with_path(sharding, tree)
+
+
+def _weight_axes(names: tuple[str, ...]) -> LogicalAxes:
+    """A quantized matrix keeps its inputs before its outputs, and splits each as it was."""
+    if not (whole := WEIGHT_AXES.get(names[-3:-1])):  # type: ignore[arg-type]
+        return WEIGHT_AXES.get(names[-2:], ())  # type: ignore[arg-type]
+    inputs, outputs = [axis for axis in whole if axis in RULES][:: -1 if "vocab" in whole else 1]
+    return {"values": (inputs, None, outputs), "scales": (inputs, outputs)}.get(names[-1], ())
 
 
 def batch_shards(mesh: Mesh | AbstractMesh) -> int:

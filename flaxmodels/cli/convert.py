@@ -17,6 +17,7 @@ def convert(
         typer.Option("--to", help="orbax or transformers; by default the one that MODEL is not."),
     ] = None,
     dtype: options.Dtype = None,
+    quantize: options.Quantize = None,
     head: Annotated[
         str | None, typer.Option(help="Another head, such as none or sequence-classification.")
     ] = None,
@@ -32,6 +33,7 @@ def convert(
         format=format,
         overwrite=overwrite,
         dtype=dtype,
+        quantize=quantize,
         head=head,
         revision=revision,
         **({} if num_labels is None else {"num_labels": num_labels}),

@@ -10,6 +10,7 @@ Model = Annotated[
 Dtype = Annotated[
     str | None, typer.Option(help="float32, bfloat16 or float16; by default the checkpoint's.")
 ]
+Quantize = Annotated[str | None, typer.Option(help="Keep the weights in int8 or int4.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier result.")]
 Quantize = Annotated[str | None, typer.Option(help="int8 or int4: the weights, as they load.")]

@@ -1,6 +1,8 @@
 """Projections and embeddings. Weights stay in their stored dtype and are cast where used."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -8,7 +10,9 @@ import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
-from flaxmodels.matmul import matmul
+from flaxmodels.configs.errors import UserError
+from flaxmodels.matmul import Operator, matmul, project
+from flaxmodels.quantization import Quantized
 from flaxmodels.sharding import constrain
 
 
@@ -21,6 +25,16 @@ def contract(
 ) -> jax.Array:
     """`tensordot` of operands rounded to `dtype`; float32 means float32 on every platform."""
     return matmul(functools.partial(jnp.tensordot, axes=axes), x, weights, dtype, output_dtype)
+
+
+def _matrix(module: nn.Module, name: str, init: Callable[..., jax.Array], shape: tuple) -> Any:
+    """The parameter `name`, which may be an `Operator`, whose leaves linen cannot check."""
+    stored = module.get_variable("params", name)
+    if not isinstance(stored, Operator):
+        return module.param(name, init, shape)
+    if stored.shape != shape:
+        raise UserError(f"{'/'.join(module.path)}/{name} must be {shape}, not {stored.shape}.")
+    return stored
 
 
 class Dense(nn.Module):
@@ -36,11 +50,17 @@ class Dense(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         shape = x.shape[-self.input_axes :] + self.features
-        kernel = self.param("kernel", self.kernel_init, shape)
-        y = contract(x, kernel, self.input_axes, self.dtype, self.output_dtype or self.dtype)
+        kernel = _matrix(self, "kernel", self.kernel_init, shape)
+        flat = jax.lax.collapse(x, x.ndim - self.input_axes)
+        y = project(flat, kernel, self.dtype, self.output_dtype or self.dtype)
+        y = y.reshape(flat.shape[:-1] + self.features)
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, self.features).astype(y.dtype)
         return y
+
+    def has_operator(self) -> bool:
+        """Whether the kernel is no plain array."""
+        return isinstance(self.get_variable("params", "kernel"), Operator)
 
 
 class Embed(nn.Module):
@@ -51,13 +71,15 @@ class Embed(nn.Module):
     padding_id: int | None
 
     def setup(self) -> None:
-        def init(key: jax.Array) -> jax.Array:
-            table = self.embedding_init(key, self.shape)
+        def init(key: jax.Array, shape: tuple[int, int]) -> jax.Array:
+            table = self.embedding_init(key, shape)
             return table if self.padding_id is None else table.at[self.padding_id].set(0)
 
-        self.embedding = self.param("embedding", init)
+        self.embedding = _matrix(self, "embedding", init, self.shape)
 
     def __call__(self, ids: jax.Array) -> jax.Array:
+        if isinstance(self.embedding, Quantized):
+            return self.embedding.look_up(ids)
         # A traced id cannot raise, so one outside the vocabulary gives NaN and not another token.
         rows = jnp.asarray(self.embedding).at[ids].get(mode="fill", wrap_negative_indices=False)
         if self.padding_id is None:
@@ -75,11 +97,11 @@ class Decoder(nn.Module):
     use_bias: bool = False
 
     @nn.compact
-    def __call__(self, x: jax.Array, tied: jax.Array | None) -> jax.Array:
+    def __call__(self, x: jax.Array, tied: jax.Array | Operator | None) -> jax.Array:
         table = tied
         if table is None:
-            table = self.param("embedding", self.embedding_init, (self.vocab_size, x.shape[-1]))
-        logits = contract(x, table, (-1, 1), self.dtype, jnp.float32)
+            table = _matrix(self, "embedding", self.embedding_init, (self.vocab_size, x.shape[-1]))
+        logits = project(x, table, self.dtype, jnp.float32, is_table=True)
         if self.use_bias:
             logits += self.param("bias", nn.initializers.zeros, (self.vocab_size,))
         return constrain(logits, *["batch", *[None] * x.ndim][: x.ndim - 1], "vocab")

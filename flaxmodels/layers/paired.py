@@ -57,7 +57,7 @@ def _fits_kernel(x: jax.Array, first: Dense, second: Dense) -> bool:
     *heads, width = first.features
     return (
         first.features == second.features
-        and not (first.use_bias or second.use_bias)
+        and not any(dense.use_bias or dense.has_operator() for dense in (first, second))
         and x.shape[1] % ROWS == x.shape[2] % DEPTH == math.prod(first.features) % COLUMNS == 0
         and (not heads or width in (COLUMNS // 2, COLUMNS))
     )

@@ -16,12 +16,15 @@ from flaxmodels.attention import backends
 from flaxmodels.configs import ModelConfig, config_from_dict
 from flaxmodels.configs.errors import UserError, check_choice
 from flaxmodels.convert import sentence_transformers, staging, tensors
-from flaxmodels.convert.folders import CONFIG, HUB_OPTIONS, Folder, open_folder
+from flaxmodels.convert.folders import CONFIG, GENERATION_CONFIG, HUB_OPTIONS, Folder, open_folder
 from flaxmodels.convert.names import TABLES
 from flaxmodels.convert.pytorch import PyTorchWeights
 from flaxmodels.convert.stored import DTYPES, EMBEDDING, StoredWeights, unflatten
 from flaxmodels.loading.accounting import account, flat_shapes, new_params, stored_head
+from flaxmodels.loading.adapter import AdaptedFolder, with_base
 from flaxmodels.loading.loaded_model import FORMATS, LoadedModel
+from flaxmodels.loading.quantized import QuantizedWeights, read_quantizing
+from flaxmodels.quantization import SCHEMES
 from flaxmodels.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -45,10 +48,12 @@ def load(
     *,
     head: str | None = None,
     dtype: DTypeLike | None = None,
+    quantize: str | None = None,
     mesh: Mesh | None = None,
     attention: str = "auto",
     config: Any = None,
     seed: int = 0,
+    base: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> LoadedModel:
     """Loads a checkpoint onto the devices, one parameter at a time.
@@ -59,14 +64,18 @@ def load(
         head: one of `models.HEADS`; by default the checkpoint's own. What a new head does not
             share with that is drawn at random, and a warning lists it.
         dtype: of the weights and the matmuls; by default as the weights are stored.
+        quantize: "int8" or "int4" keeps the transformer's matrices and the embeddings so.
         mesh: shards the weights and each batch over its "replica", "fsdp" and "tensor" axes.
         attention: the attention back end.
         config: in place of the checkpoint's: one of ours, one of transformers', or a dict.
         seed: for the weights of a new head.
+        base: the model that a LoRA adapter's folder is merged into; by default the one that it
+            names, if that is on the hub.
         **options: huggingface_hub's `revision`, `token`, `cache_dir` and `local_files_only`. Any
             other keyword overrides a key of the config, as `num_labels=3` does.
     """
     check_choice("head", head, (None, *models.HEADS))
+    check_choice("quantize", quantize, (None, *SCHEMES))
     check_choice("attention", attention, backends.NAMES)
     for name in sorted(options.keys() & _PORTED.keys()):
         raise UserError(f"{name} is no option of load. {_PORTED[name]}")
@@ -82,13 +91,15 @@ def load(
             tensors.from_state_dict(source), TABLES[config.model_type]
         )
     elif isinstance(source, str | os.PathLike):
-        folder = open_folder(source, **hub_options)
+        folder = with_base(open_folder(source, **hub_options), base, hub_options)
         staging.saved_files(folder)  # Refuses the format of a later release.
         label, files = folder.label, sentence_transformers.read_files(folder)
         own_config = _as_config(folder.read_json(CONFIG) if config is None else config)
         config = own_config.replace(**options)
         tokenizer = _tokenizer(folder)
-        weights = _stored_weights(folder, config)
+        weights = _stored_weights(folder, config, quantize)
+        if folder.has(GENERATION_CONFIG):
+            files = {**files, GENERATION_CONFIG: folder.path(GENERATION_CONFIG).read_bytes()}
     else:
         raise UserError(f"Cannot load a {type(source).__name__}: give a name or a state dict.")
 
@@ -101,7 +112,10 @@ def load(
 
     shardings = _shardings(shapes, mesh)
     kept = {path: shardings[path] for path in shapes if path not in new}
-    params = weights.read(own_head, own_shapes, kept, dtype)
+    if quantize is None or isinstance(weights, QuantizedWeights):
+        params = weights.read(own_head, own_shapes, kept, dtype)
+    else:
+        params = read_quantizing(weights, quantize, own_head, own_shapes, kept, dtype)
     dtype = params[EMBEDDING].dtype.name
     cls = models.model_class(config, head)
     config = config.replace(architectures=[cls.__name__], dtype=dtype)
@@ -126,6 +140,7 @@ def convert_checkpoint(
     """Loads `source` with `load`'s options, saves it, and returns the format written.
 
     By default that is "orbax" for PyTorch weights, and "transformers" for an Orbax folder.
+    Quantized weights are always "orbax".
     """
     check_choice("format", format, (None, *FORMATS))
     staging.check_destination(destination, overwrite)
@@ -134,7 +149,7 @@ def convert_checkpoint(
         is_orbax = (
             not isinstance(source, Mapping) and open_folder(source, **hub_options).orbax_params
         )
-        format = "transformers" if is_orbax else "orbax"
+        format = "transformers" if is_orbax and not options.get("quantize") else "orbax"
     # Nothing is computed, so the weights need not fit an accelerator.
     has_cpu = "cpu" in (os.environ.get("JAX_PLATFORMS") or "cpu")
     with jax.default_device("cpu" if has_cpu else None):
@@ -187,9 +202,17 @@ def _tokenizer(folder: Folder) -> Tokenizer | None:
     return None
 
 
-def _stored_weights(folder: Folder, config: ModelConfig) -> StoredWeights:
-    if folder.orbax_params:
-        from flaxmodels.convert.orbax import OrbaxWeights
+def _stored_weights(folder: Folder, config: ModelConfig, quantize: str | None) -> StoredWeights:
+    if isinstance(folder, AdaptedFolder):
+        return folder.weights(config)
+    if not folder.orbax_params:
+        return PyTorchWeights(tensors.from_folder(folder), TABLES[config.model_type])
+    from flaxmodels.convert.orbax import OrbaxWeights
 
-        return OrbaxWeights(folder.orbax_params)
-    return PyTorchWeights(tensors.from_folder(folder), TABLES[config.model_type])
+    stored = OrbaxWeights(folder.orbax_params)
+    quantized = QuantizedWeights.of(stored)
+    if quantized and quantize not in (None, quantized.scheme):
+        raise UserError(
+            f"{folder.label} is in {quantized.scheme}. For {quantize}, load what it was made from."
+        )
+    return quantized or stored

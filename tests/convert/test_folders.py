@@ -149,8 +149,8 @@ def test_hub_options_reach_the_hub_client(tmp_path):
 
 
 def test_a_later_format_is_refused(saved):
-    edit_json(saved / "flaxmodels.json", version=2)
-    with pytest.raises(fm.UserError, match=r"format version 2.*Upgrade"):
+    edit_json(saved / "flaxmodels.json", version=3)
+    with pytest.raises(fm.UserError, match=r"format version 3.*Upgrade"):
         fm.load(saved)
 
 

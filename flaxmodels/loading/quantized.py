@@ -1,0 +1,142 @@
+"""Quantized weights from a checkpoint: made as they are read, or stored that way."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from flax import traverse_util
+from jax.typing import DTypeLike
+
+from flaxmodels import sharding
+from flaxmodels.convert.placing import place, place_layers
+from flaxmodels.convert.stored import (
+    EMBEDDING,
+    Shapes,
+    Shardings,
+    StoredWeights,
+    Survey,
+    flatten,
+    input_axes,
+    survey_tree,
+    unflatten,
+)
+from flaxmodels.quantization import SCHEMES, Quantized
+from flaxmodels.quantization.rounding import quantize_matrix
+
+if TYPE_CHECKING:
+    from flaxmodels.convert.orbax import OrbaxWeights
+
+_FINAL_NORM = "model/norm/scale"
+
+
+def is_quantizable(path: str) -> bool:
+    """The transformer's matrices and the vocabulary's. A head's are small, and sensitive."""
+    return path.endswith("/embedding") or (path.startswith("model/") and path.endswith("/kernel"))
+
+
+def abstract_params(params: Mapping[str, Any], head: str, scheme: str) -> dict[str, Any]:
+    """What quantizing would make of a tree of `ShapeDtypeStruct`s, to plan or compile with."""
+    flat = {
+        path: _abstract(scheme, path, x.shape, x.dtype, None) if is_quantizable(path) else x
+        for path, x in flatten(params, head).items()
+    }
+    return unflatten(flat, head)
+
+
+def read_quantizing(
+    weights: StoredWeights,
+    scheme: str,
+    head: str,
+    shapes: Shapes,
+    wanted: Shardings,
+    dtype: str | None,
+) -> dict[str, Any]:
+    """`weights.read`, with each matrix quantized on its way."""
+    plain = {path: wanted[path] for path in wanted if not is_quantizable(path)}
+    params: dict[str, Any] = weights.read(head, shapes, plain, dtype)
+    for path in sorted(
+        wanted.keys() - plain, key=lambda p: (p != EMBEDDING, -math.prod(shapes[p]))
+    ):
+        matrices = weights.matrices(head, shapes, path)
+        dtype = dtype or matrices[0].dtype
+        like = _abstract(scheme, path, shapes[path], dtype, wanted[path])
+        layers = (quantize_matrix(matrix.read, like) for matrix in matrices)
+        if like.shape == like.layer_shape:
+            params[path] = jax.tree.map(lambda host, x: place(host, x.sharding), next(layers), like)
+        else:
+            params[path] = place_layers(layers, like)
+    return params
+
+
+def as_arrays(params: Mapping[str, Any]) -> dict[str, Any]:
+    """A flat tree in which each array of a quantized matrix has a path of its own."""
+    named = jax.tree.leaves_with_path(dict(params))
+    return {"/".join(sharding.path_names(path)): array for path, array in named}
+
+
+@dataclasses.dataclass
+class QuantizedWeights:
+    """A folder that was saved `as_arrays`."""
+
+    stored: "OrbaxWeights"
+    scheme: str
+
+    @classmethod
+    def of(cls, stored: "OrbaxWeights") -> "QuantizedWeights | None":
+        tree = stored.tree.get("model", stored.tree)
+        words = traverse_util.flatten_dict(tree, sep="/").get("embed_tokens/embedding/values")
+        for name, scheme in SCHEMES.items():
+            if words is not None and words.shape[1:2] == (scheme.group // scheme.per_word,):
+                return cls(stored, name)
+        return None
+
+    def survey(self, head: str, shapes: Shapes) -> Survey:
+        found = flatten(self.stored.tree, head)
+        faults = {}
+        for path, like in self._matrices(head, shapes, dict.fromkeys(shapes), "float32").items():
+            faults[path] = [
+                f"{name} is missing, or is not {array.dtype} {list(array.shape)}"
+                for name, array in as_arrays({path: like}).items()
+                if (x := found.pop(name, None)) is None
+                or (tuple(x.shape), x.dtype) != (array.shape, array.dtype)
+            ]
+        plain = survey_tree(found, {path: shapes[path] for path in shapes if path not in faults})
+        return Survey(plain.unknown, plain.faults | faults)
+
+    def read(
+        self, head: str, shapes: Shapes, wanted: Shardings, dtype: str | None
+    ) -> dict[str, Any]:
+        dtype = dtype or str(flatten(self.stored.tree, head)[_FINAL_NORM].dtype)
+        matrices = self._matrices(head, shapes, wanted, dtype)
+        plain = {path: wanted[path] for path in wanted if path not in matrices}
+        arrays, structure = as_arrays(matrices), jax.tree.structure(matrices)
+        restored = [
+            jax.device_put(self.stored.restore(head, path, x.sharding)).block_until_ready()
+            for path, x in arrays.items()
+        ]
+        return self.stored.read(head, shapes, plain, dtype) | structure.unflatten(restored)
+
+    def _matrices(
+        self, head: str, shapes: Shapes, wanted: Shardings, dtype: str
+    ) -> dict[str, Quantized]:
+        found = flatten(self.stored.tree, head)
+        return {
+            path: _abstract(self.scheme, path, shapes[path], dtype, wanted[path])
+            for path in wanted
+            if is_quantizable(path) and path not in found
+        }
+
+
+def _abstract(
+    scheme: str, path: str, shape: tuple[int, ...], dtype: DTypeLike, placed: Any
+) -> Quantized:
+    """The parameter's quantized form, on the mesh of the sharding `placed`, if there is one."""
+    like = Quantized.abstract(scheme, shape, input_axes(path, shape), jnp.dtype(dtype))
+    if placed is None:
+        return like
+    module, name = path.split("/")[-2:]
+    shardings = sharding.param_shardings({module: {name: like}}, placed.mesh)[module][name]
+    return jax.tree.map(lambda x, sharding: x.update(sharding=sharding), like, shardings)

@@ -1,0 +1,161 @@
+"""A quantized matrix: what is stored, and how it is multiplied and looked up."""
+
+import functools
+import math
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax.typing import DTypeLike
+
+from flaxmodels import cpu_matmul
+from flaxmodels.matmul import Operator, matmul
+
+# Inputs that are rotated together. A matrix is padded to a multiple of them.
+BLOCK = 64
+# Words summed in one loop on a CPU: the compiler unrolls, and so vectorises, no more.
+_RUN = 4
+
+exact_dot = functools.partial(jnp.dot, precision="highest")
+
+
+class Scheme(NamedTuple):
+    bits: int
+    group: int  # inputs that share a scale
+
+    @property
+    def per_word(self) -> int:
+        return 32 // self.bits
+
+
+SCHEMES = {"int8": Scheme(bits=8, group=64), "int4": Scheme(bits=4, group=32)}
+
+
+def rotate(x: jax.Array) -> jax.Array:
+    """Pads the last axis, and turns each block by a Hadamard matrix, which is its own inverse."""
+    hadamard = functools.reduce(np.kron, [[[1, 1], [1, -1]]] * int(math.log2(BLOCK))) / BLOCK**0.5
+    x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % BLOCK)])
+    return exact_dot(x.reshape(-1, BLOCK), hadamard.astype(np.float32)).reshape(x.shape)
+
+
+class Quantized(Operator):
+    """The map x ↦ rotate(x * gains) @ (integers * scales) + (x · direction) * along.
+
+    In a stack of layers, each array has the layer axis first.
+
+    Attributes:
+        values: int32 [groups, words, outputs]. A word holds the signed integers of consecutive
+            inputs, the first in its lowest bits.
+        scales: bfloat16 [groups, outputs].
+        gains: float32 [inputs].
+        direction: float32 [inputs], a unit vector along which a table is exact; None for a kernel.
+        along: float32 [outputs], or None likewise.
+        scheme: one of `SCHEMES`.
+        layer_shape: the shape of the array that one layer's matrix stands for.
+        dtype: the dtype of that array.
+    """
+
+    values: jax.Array
+    scales: jax.Array
+    gains: jax.Array
+    direction: jax.Array | None
+    along: jax.Array | None
+    scheme: str = struct.field(pytree_node=False)
+    layer_shape: tuple[int, ...] = struct.field(pytree_node=False)
+    dtype: np.dtype = struct.field(pytree_node=False)
+
+    @classmethod
+    def abstract(
+        cls, scheme: str, shape: tuple[int, ...], input_axes: slice, dtype: DTypeLike
+    ) -> Self:
+        """The `ShapeDtypeStruct`s for an array of `shape`, of which `input_axes` are summed over.
+
+        Axes before those are layers, except in a table, whose last axis is its input.
+        """
+        is_table = input_axes.stop == len(shape)
+        layers = () if is_table else shape[: input_axes.start]
+        layer_shape, inputs = shape[len(layers) :], math.prod(shape[input_axes])
+        outputs, group = math.prod(layer_shape) // inputs, SCHEMES[scheme].group
+        groups = -(-inputs // BLOCK) * BLOCK // group
+
+        def array(dtype: DTypeLike, *shape: int) -> Any:
+            return jax.ShapeDtypeStruct(layers + shape, dtype)
+
+        return cls(
+            values=array(jnp.int32, groups, group // SCHEMES[scheme].per_word, outputs),
+            scales=array(jnp.bfloat16, groups, outputs),
+            gains=array(jnp.float32, inputs),
+            direction=array(jnp.float32, inputs) if is_table else None,
+            along=array(jnp.float32, outputs) if is_table else None,
+            scheme=scheme,
+            layer_shape=layer_shape,
+            dtype=jnp.dtype(dtype),
+        )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.gains.shape[:-1] + self.layer_shape
+
+    def times(self, x: jax.Array, dtype: DTypeLike, output_dtype: DTypeLike) -> jax.Array:
+        x = x.astype(jnp.float32)
+        turned, outputs = rotate(x * self.gains), self.scales.shape[-1]
+        if cpu_matmul.applies():
+            flat = jax.lax.collapse(turned, 0, x.ndim - 1)
+            columns = functools.partial(self._columns_on_cpu, flat, dtype)
+            y = cpu_matmul.in_pieces(columns, *flat.shape, outputs).reshape(*x.shape[:-1], outputs)
+        else:
+            y = matmul(jnp.dot, turned, self._widen(self.values, self.scales), dtype, jnp.float32)
+        if self.direction is not None:
+            y += exact_dot(x, self.direction)[..., None] * self.along
+        return y.astype(output_dtype)
+
+    def look_up(self, ids: jax.Array) -> jax.Array:
+        """Rows of a table, [..., inputs]. An id outside it gives NaN."""
+        assert self.direction is not None and self.along is not None
+
+        def chosen(array: jax.Array) -> jax.Array:
+            array = jnp.asarray(array)
+            return array.at[..., ids.ravel()].get(mode="fill", wrap_negative_indices=False)
+
+        rows = rotate(self._widen(chosen(self.values), chosen(self.scales)).T)
+        rows = (
+            rows[:, : len(self.gains)] * self.gains + chosen(self.along)[:, None] * self.direction
+        )
+        return rows.reshape(*ids.shape, -1).astype(self.dtype)
+
+    def _integers(self, words: jax.Array, place: Any) -> jax.Array:
+        bits = SCHEMES[self.scheme].bits
+        return ((words << (32 - bits - bits * place)) >> (32 - bits)).astype(jnp.float32)
+
+    def _widen(self, values: jax.Array, scales: jax.Array) -> jax.Array:
+        """The rotated matrix, in float32 [padded inputs, outputs]."""
+        places = jnp.arange(SCHEMES[self.scheme].per_word)[:, None]
+        matrix = self._integers(values[:, :, None], places) * scales[:, None, None]
+        return jax.lax.collapse(matrix, 0, 3)
+
+    def _columns_on_cpu(
+        self, turned: jax.Array, dtype: DTypeLike, first: jax.Array | int, count: int
+    ) -> jax.Array:
+        values, scales = (
+            jax.lax.dynamic_slice_in_dim(array, first, count, axis=-1)
+            for array in (self.values, self.scales)
+        )
+        if len(turned) > cpu_matmul.FEW_ROWS:
+            return matmul(jnp.dot, turned, self._widen(values, scales), dtype, jnp.float32)
+        per_word = SCHEMES[self.scheme].per_word
+        # Both become [groups, runs, rows, words, any].
+        words = values.reshape(len(values), -1, 1, _RUN, count)
+        x = turned.reshape(len(turned), len(values), -1, _RUN, per_word)
+        x = cpu_matmul.computed_once(jnp.moveaxis(x, 0, 2))
+        sums = sum(x[..., place, None] * self._integers(words, place) for place in range(per_word))
+        # Scaling each word's sum, not the run's, keeps the words' additions independent.
+        terms = sums * scales[:, None, None, None].astype(jnp.float32)
+        return cpu_matmul.fused_sum(terms, axis=3).sum(axis=(0, 1))
+
+
+def scheme_of(params: Any) -> str | None:
+    """The scheme of the quantized matrices in a tree, if it has any."""
+    nodes = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, Quantized))
+    return next((node.scheme for node in nodes if isinstance(node, Quantized)), None)
