@@ -32,9 +32,23 @@ def _only(*objectives: str, default: Any) -> Any:
 class ObjectiveConfig:
     """`row_shares[i]` rows are masked at `mask_ratios[i]`. The lowest ratio's head is exported."""
 
-    name: Literal["mlm"] = "mlm"
+    name: Literal["mlm", "clm", "classify", "ner", "qa", "embed", "sft", "dpo"] = "mlm"
     mask_ratios: tuple[float, ...] = _only("mlm", default=(0.05, 0.5))
     row_shares: tuple[int, ...] = _only("mlm", default=(4, 1))
+    labels: tuple[str, ...] = _only("classify", "ner", default=())
+    stride: int | None = _only("ner", "qa", default=None)
+    temperature: float = _only("embed", default=0.05)
+    pooling: Literal["cls", "mean", "last"] | None = _only("embed", default=None)
+    query_prompt: str | None = _only("embed", default=None)
+    document_prompt: str | None = _only("embed", default=None)
+    negatives: int | None = _only("embed", default=None)
+    in_batch_negatives: bool = _only("embed", default=True)
+    sources: dict[str, dict[str, Any]] | None = _only("embed", default=None)  # noqa: RUF009
+    chat: bool = _only("sft", "dpo", default=True)
+    beta: float = _only("dpo", default=0.1)
+    teacher: str | None = _only("mlm", "clm", default=None)
+    teacher_share: float = _only("mlm", "clm", default=1.0)
+    teacher_temperature: float = _only("mlm", "clm", default=1.0)
 
     def __post_init__(self) -> None:
         for key in dataclasses.fields(self):
@@ -43,6 +57,18 @@ class ObjectiveConfig:
                 raise UserError(
                     f"objective.{key.name} is a setting of {' and '.join(users)}, not {self.name}."
                 )
+        share, temperature = self.teacher_share, self.teacher_temperature
+        _require(0 < share <= 1, "objective.teacher_share", "within (0, 1]", share)
+        _require(
+            0 < temperature <= 100, "objective.teacher_temperature", "in (0, 100]", temperature
+        )
+        if not self.teacher and (share, temperature) != (1, 1):
+            raise UserError("objective.teacher_share and teacher_temperature need a teacher.")
+        for name, value in (("temperature", self.temperature), ("beta", self.beta)):
+            _require(0 < value < math.inf, f"objective.{name}", "above 0", value)
+        _require_counts(self, "objective.", 0, "negatives", "stride")
+        labels = list(self.labels)
+        _require(len(set(labels)) == len(labels), "objective.labels", "all different", labels)
         ratios, shares = list(self.mask_ratios), list(self.row_shares)
         rising = ratios == sorted({round(ratio, 6) for ratio in ratios if 0 < ratio <= 1})
         _require(bool(ratios) and rising, "objective.mask_ratios", "rising, within (0, 1]", ratios)
@@ -111,6 +137,25 @@ class OptimizerConfig:
             _require(0 <= value < 1, f"optimizer.{name}", "at least 0 and below 1", value)
         if self.warmup_steps and self.warmup_share:
             raise UserError("Set optimizer.warmup_steps or optimizer.warmup_share, not both.")
+
+
+@dataclass(frozen=True)
+class LoraConfig:
+    """A `rank` turns LoRA on. `alpha` defaults to twice that, and `targets` to all projections."""
+
+    rank: int | None = None
+    alpha: float | None = None
+    targets: tuple[str, ...] | None = None
+    export: Literal["merged", "adapter"] = "merged"
+
+    def __post_init__(self) -> None:
+        _require_counts(self, "lora.", 1, "rank")
+        _require(
+            self.alpha is None or 0 < self.alpha < math.inf, "lora.alpha", "above 0", self.alpha
+        )
+        _require(self.targets != (), "lora.targets", "one projection or more", [])
+        if self.rank is None and (self.alpha or self.targets or self.export != "merged"):
+            raise UserError("The lora keys need lora.rank.")
 
 
 @dataclass(frozen=True)
@@ -197,6 +242,7 @@ class RunConfig:
     objective: ObjectiveConfig = ObjectiveConfig()
     data: DataConfig = field(default_factory=DataConfig)
     optimizer: OptimizerConfig = OptimizerConfig()
+    lora: LoraConfig = LoraConfig()
     mesh: MeshConfig = MeshConfig()
     cluster: ClusterConfig = ClusterConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
@@ -212,6 +258,8 @@ class RunConfig:
             raise UserError("Set one of steps and epochs.")
         if self.init and self.branch:
             raise UserError("Set init, for weights alone, or branch, for a whole run, not both.")
+        if self.lora.rank and not (self.init or self.branch):
+            raise UserError("LoRA needs init, the model to adapt.")
         if self.batch_size % self.accumulation:
             raise UserError(
                 f"accumulation={self.accumulation} must divide batch_size={self.batch_size}."
@@ -236,7 +284,7 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in settings.items():
         key = f"{prefix}{name}"
-        if isinstance(value, Mapping) and key != "data.train":
+        if isinstance(value, Mapping) and key not in ("data.train", "objective.sources"):
             flat |= flatten(value, f"{key}.")
         else:
             flat[key] = value

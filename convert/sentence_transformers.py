@@ -8,7 +8,7 @@ from typing import Any
 
 from flaxmodels.configs.errors import UserError, check_choice
 from flaxmodels.configs.fields import Size, checked
-from flaxmodels.convert.folders import CONFIG, Folder
+from flaxmodels.convert.folders import CONFIG, Folder, json_bytes
 from flaxmodels.convert.tensors import PICKLE, SAFETENSORS
 
 MODULES = "modules.json"
@@ -99,6 +99,31 @@ def embedding_config(files: Mapping[str, bytes]) -> EmbeddingConfig:
         truncate_dim=model.get("truncate_dim"),
         similarity_fn_name=model.get("similarity_fn_name") or "cosine",
     )
+
+
+def embedding_files(config: EmbeddingConfig, width: int) -> dict[str, bytes]:
+    """The files that ask for `config`, in the older form, which every release reads."""
+    kinds = ["Transformer", "Pooling", *["Normalize"] * config.normalize]
+    modules = [
+        {
+            "idx": index,
+            "name": str(index),
+            "path": f"{index}_{kind}" if index else "",
+            "type": f"sentence_transformers.models.{kind}",
+        }
+        for index, kind in enumerate(kinds)
+    ]
+    flags = {flag: mode in config.pooling for mode, flag in POOLING_FLAGS.items()}
+    pooling = {"word_embedding_dimension": width, **flags, "include_prompt": config.include_prompt}
+    model = {"prompts": dict(config.prompts), "default_prompt_name": config.default_prompt_name}
+    model |= {"truncate_dim": config.truncate_dim} if config.truncate_dim else {}
+    contents = {
+        MODULES: modules,
+        f"1_Pooling/{CONFIG}": pooling,
+        _MODEL_CONFIG: {**model, "similarity_fn_name": "cosine"},
+        _ENCODER_CONFIG: {key: getattr(config, key) for key in ("max_seq_length", "do_lower_case")},
+    }
+    return {name: json_bytes(content) for name, content in contents.items()}
 
 
 def _is_module(entry: Any) -> bool:

@@ -58,7 +58,7 @@ def from_state_dict(state: Mapping[str, Any]) -> dict[str, Tensor]:
 
 def from_folder(folder: Folder) -> dict[str, Tensor]:
     """The tensors of a transformers folder, in one file or in shards."""
-    for name, read in ((SAFETENSORS, _read_safetensors), (PICKLE, _read_pickle)):
+    for name, read in ((SAFETENSORS, read_safetensors), (PICKLE, _read_pickle)):
         if folder.has(name):
             return read(folder, name)
         if folder.has(name + _INDEX):
@@ -83,7 +83,7 @@ def _joined(shards: dict[str, dict[str, Tensor]]) -> dict[str, Tensor]:
     return {name: shards[shard][name] for name, shard in places.items()}
 
 
-def _read_safetensors(folder: Folder, name: str) -> dict[str, Tensor]:
+def read_safetensors(folder: Folder, name: str) -> dict[str, Tensor]:
     try:
         # A mapped file would stay in memory beside the arrays that are read from it.
         file = safetensors.safe_open(folder.path(name), "numpy", backend="pread")

@@ -17,10 +17,11 @@ from etils import epath
 from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import CheckpointConfig
 from flaxmodels.convert.folders import ORBAX_PARAMS
+from flaxmodels.train.lora import LORA
 from flaxmodels.train.objectives.base import AUXILIARY, exported
 from flaxmodels.train.step import TrainState
 
-_RECORD, _TRAINING = "run", "training"
+_RECORD, _TRAINING, _ADAPTER = "run", "training", "adapter"
 
 
 class SaveError(OSError):
@@ -81,9 +82,8 @@ def restore(checkpoint: epath.Path, like: TrainState) -> TrainState:
         if int(checksum(items)) != expected:
             raise ValueError("its arrays are not those that were saved")
     training = items[_TRAINING]
-    params = items[ORBAX_PARAMS] | (
-        {AUXILIARY: training[AUXILIARY]} if AUXILIARY in training else {}
-    )
+    auxiliary = {AUXILIARY: training[AUXILIARY]} if AUXILIARY in training else {}
+    params = items[_weights_item(like)] | auxiliary
     return TrainState(training["step"], params, training["optimizer"], like.frozen)
 
 
@@ -174,7 +174,11 @@ def _items(state: TrainState) -> dict[str, Any]:
     """The model's weights are an item of their own, which `load` reads from an unfinished run."""
     auxiliary = {AUXILIARY: state.params[AUXILIARY]} if AUXILIARY in state.params else {}
     training = {"step": state.step, "optimizer": state.optimizer, **auxiliary}
-    return {ORBAX_PARAMS: exported(state.params), _TRAINING: training}
+    return {_weights_item(state): exported(state.params), _TRAINING: training}
+
+
+def _weights_item(state: TrainState) -> str:
+    return _ADAPTER if LORA in state.params else ORBAX_PARAMS
 
 
 @jax.jit

@@ -1,13 +1,18 @@
-"""Writes trained weights as a folder that transformers loads."""
+"""Writes trained weights as a folder that transformers loads, or an adapter that PEFT does."""
 
 from collections.abc import Mapping
 
+import jax
 from etils import epath
 
-from flaxmodels.loading.loaded_model import LoadedModel
+from flaxmodels.convert import peft
+from flaxmodels.convert.folders import GENERATION_CONFIG, json_bytes, open_folder
+from flaxmodels.convert.staging import staged_folder
+from flaxmodels.loading.loaded_model import LoadedModel, to_host
 from flaxmodels.tokenizer import Tokenizer
+from flaxmodels.train.cluster import on_primary
+from flaxmodels.train.frozen import read_weights
 from flaxmodels.train.objectives.base import Params, exported
-from flaxmodels.train.prepare import GENERATION_CONFIG
 from flaxmodels.train.step import TrainStep
 
 
@@ -19,9 +24,20 @@ def export(
     folder: epath.Path,
 ) -> None:
     """`inherited` files came with the run's first weights. All hosts must call this."""
-    objective = train_step.objective
-    files = objective.export_files()
+    config, objective, lora = train_step.config, train_step.objective, train_step.lora
+    model, params, files = objective.model, exported(params), objective.export_files(tokenizer)
     if objective.head == "causal-lm" and GENERATION_CONFIG in inherited:
         files.setdefault(GENERATION_CONFIG, inherited[GENERATION_CONFIG])
-    model = LoadedModel(objective.model, exported(params), tokenizer, files=files)
-    model.save(folder, overwrite=True)
+    if lora and config.init and config.lora.export == "adapter":
+        files |= lora.files(jax.tree.map(to_host, params), open_folder(config.init).label)
+        files |= {**tokenizer.files(), peft.MODEL_CONFIG: json_bytes(model.config.to_dict())}
+        return on_primary(lambda: _write(folder, files))
+    if lora and config.init:
+        # Read again, since the frozen kernels are rounded to the run's dtype.
+        params = lora.merged(params, read_weights(config.init, model, train_step.mesh, config.seed))
+    return LoadedModel(model, params, tokenizer, files=files).save(folder, overwrite=True)
+
+
+def _write(folder: epath.Path, files: Mapping[str, bytes]) -> None:
+    with staged_folder(folder, files, overwrite=True):
+        pass

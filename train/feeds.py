@@ -4,6 +4,7 @@ import abc
 import contextlib
 import functools
 import itertools
+import logging
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,12 +17,15 @@ from flaxmodels import readers
 from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import RunConfig
 from flaxmodels.tokenizer import Tokenizer
+from flaxmodels.train.cluster import is_primary
 from flaxmodels.train.data.examples import Example
 from flaxmodels.train.data.packed import ABSENT, PackedBatches
 from flaxmodels.train.data.stream import Corpus, held_out_batches, training_batches
 from flaxmodels.train.layout import BatchLayout
 from flaxmodels.train.objectives.base import Batch, SpecialTokens, Terms, TextObjective
 from flaxmodels.train.objectives.records import RecordObjective
+
+_logger = logging.getLogger(__name__)
 
 Batches = contextlib.AbstractContextManager[Iterator[Batch]]
 # Gives a batch's sums, weights and predictions, on the host.
@@ -78,7 +82,7 @@ class TextFeed(Feed):
     def evaluate(self, score: Scorer) -> Measures:
         with held_out_batches(*self._data, self._most_batches) as batches:
             sums, weights = _added([score(batch)[:2] for batch in batches])
-        return sums, weights, {} if jax.process_index() else {"unigram_loss": self._unigram_loss}
+        return sums, weights, {"unigram_loss": self._unigram_loss} if is_primary() else {}
 
     @functools.cached_property
     def _unigram_loss(self) -> float:
@@ -108,6 +112,8 @@ class RecordFeed(Feed):
                 if not sources[-1][0]:
                     raise UserError(f"{', '.join(patterns)} gives no example to train on.")
             self.digest = _digest(patterns, "validation" if share is None else "train", self.digest)
+        for notice, count in (+objective.notices).items() if is_primary() else ():
+            _logger.warning(f"Examples that {notice}: {count:,}.")
         self.training = PackedBatches(sources, layout, config.seed if config.data.shuffle else None)
         self.rows_per_epoch = self.training.per_epoch * layout.batch_size
         self.tokens = self.training.tokens

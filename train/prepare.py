@@ -12,17 +12,17 @@ from flaxmodels.configs import ModelConfig
 from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import RunConfig
 from flaxmodels.convert import sentence_transformers
-from flaxmodels.convert.folders import CONFIG, json_bytes, open_folder
+from flaxmodels.convert.folders import CONFIG, GENERATION_CONFIG, json_bytes, open_folder
 from flaxmodels.convert.staging import staged_folder
 from flaxmodels.models import model_class, param_shapes
 from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.train.cluster import run_mesh
-from flaxmodels.train.data import manifest, python_docs
+from flaxmodels.train.data import manifest
 from flaxmodels.train.data.bpe import train_tokenizer
 from flaxmodels.train.data.documents import read_pieces
 from flaxmodels.train.data.files import write_file
 from flaxmodels.train.data.rows import Rows
-from flaxmodels.train.data.sources import Source, find_source, open_stores
+from flaxmodels.train.data.sources import Source, open_stores, source_to_tokenize
 from flaxmodels.train.data.stream import Corpus
 from flaxmodels.train.data.tokenizing import tokenize
 from flaxmodels.train.feeds import read_sources
@@ -35,10 +35,6 @@ from flaxmodels.train.step import model_config
 
 _logger = logging.getLogger(__name__)
 
-GENERATION_CONFIG = "generation_config.json"
-
-# Above this, accelerators would stand idle for minutes while one host tokenizes.
-_MOST_TEXT_BYTES = 1 << 30
 _TOKENIZER_SAMPLE_CHARACTERS = 10_000_000
 
 
@@ -131,10 +127,10 @@ def _text_sources(config: RunConfig, run: RunFolder) -> dict[str, Source]:
         )
     run.tokenized.mkdir(parents=True, exist_ok=True)
     training = enumerate(config.data.train_sources)
-    sources = {f"train-{number}": _source(patterns, run) for number, (patterns, _) in training}
+    named = {f"train-{number}": patterns for number, (patterns, _) in training}
     if config.data.eval:
-        sources["eval"] = _source(config.data.eval_patterns, run)
-    return sources
+        named["eval"] = config.data.eval_patterns
+    return {name: source_to_tokenize(x, run.root, run.tokenized) for name, x in named.items()}
 
 
 def _write_stores(
@@ -161,23 +157,10 @@ def _check_same_weights(config: RunConfig, started: ModelConfig, model: ModelCon
         raise UserError(f"The weights to start from do not fit {', '.join(keys)}.")
 
 
-def _source(patterns: list[str], run: RunFolder) -> Source:
-    source = find_source([each for each in patterns if each != python_docs.NAME], run.root)
-    if python_docs.NAME in patterns:
-        source.documents.append(run.tokenized / f"{python_docs.NAME}.jsonl")
-        write_file(source.documents[-1], python_docs.json_lines())
-    if sum(path.stat().length for path in source.documents) > _MOST_TEXT_BYTES:
-        raise UserError(
-            f"{', '.join(patterns)} is over 1 GiB. Run `flaxmodels tokenize` on it, and train on "
-            "the store."
-        )
-    return source
-
-
 def _tokenizer(
     config: RunConfig, origin: str | None, training: list[Source], vocab_size: int
 ) -> Tokenizer:
-    if source := config.tokenizer or origin:
+    if source := config.tokenizer or origin or config.objective.teacher:
         return Tokenizer.load(source)
     if any(each.stores for each in training):
         raise UserError("data.train has token stores: set tokenizer to the one that made them.")

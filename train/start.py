@@ -20,10 +20,17 @@ _logger = logging.getLogger(__name__)
 _FREE = {
     *("out", "steps", "epochs", "stop_at"),
     *("mesh", "accumulation", "remat", "unroll", "attention", "distributed", "cluster"),
-    *("checkpoint", "eval", "log"),
+    *("checkpoint", "eval", "log", "lora.export"),
 }
 # What decides which arrays a state has, and so must hold in a branch too.
-_STRUCTURE = {"objective.name", "objective.mask_ratios", "optimizer.name"}
+_STRUCTURE = {
+    "objective.name",
+    "objective.mask_ratios",
+    "optimizer.name",
+    "lora.rank",
+    "lora.alpha",
+    "lora.targets",
+}
 _DATA_ORDER = {"seed", "data.train", "data.length", "data.holdout", "data.shuffle"}
 
 
@@ -61,7 +68,7 @@ def own_start(config: RunConfig, run: RunFolder) -> Start | None:
     if not (steps := kept_steps(run.checkpoints)):
         return None
     start = _start(run, steps[-1])
-    if changes := _changes(config, start.record, lambda key: key.partition(".")[0] not in _FREE):
+    if changes := _changes(config, start.record, lambda key: not {key, key.split(".")[0]} & _FREE):
         raise UserError(
             f"The run in {run.root} has other settings: {changes}. Keep its own to resume it, or "
             f"give a new out, with branch={run.root} to go on from it."

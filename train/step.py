@@ -17,13 +17,14 @@ from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import RunConfig
 from flaxmodels.sharding import param_shardings
 from flaxmodels.train.data.rows import Row
-from flaxmodels.train.frozen import read_weights
+from flaxmodels.train.frozen import Frozen, read_weights
 from flaxmodels.train.layout import BatchLayout
+from flaxmodels.train.lora import Lora
 from flaxmodels.train.objectives import Objective, SpecialTokens, TextObjective, make_objective
-from flaxmodels.train.objectives.base import Batch, Params, Terms
+from flaxmodels.train.objectives.base import BASE, Batch, Params, Terms
 from flaxmodels.train.optimizer import learning_rate, update_direction
 
-_INIT_STREAM, _DROPOUT_STREAM = range(2)
+_INIT_STREAM, _DROPOUT_STREAM, _LORA_STREAM = range(3)
 
 _GPU_OPTIONS = {
     # Only cuBLAS adds a product into a gradient as it writes it.
@@ -76,8 +77,12 @@ class TrainStep:
         self.objective = objective or make_objective(config, model_config(config), SpecialTokens())
         self.layout = BatchLayout(config.batch_size, config.accumulation, mesh)
         self._direction = update_direction(config.optimizer)
+        self.lora, self.frozen_models = None, self.objective.frozen_models()
+        if config.lora.rank and config.init:
+            self.lora = Lora(config.lora, self.objective.model)
+            self.frozen_models |= {BASE: Frozen(config.init, self.objective.model)}
 
-        frozen = {name: each.shapes() for name, each in self.objective.frozen_models().items()}
+        frozen = {name: each.shapes() for name, each in self.frozen_models.items()}
         shapes = dataclasses.replace(jax.eval_shape(self._fresh_state, None), frozen=frozen)
         self._shardings = param_shardings(shapes, mesh)
         self.abstract_state: TrainState = jax.tree.map(
@@ -115,14 +120,16 @@ class TrainStep:
         """The state at step 0, born sharded, from the seed or from the model's `params`."""
         shardings = dataclasses.replace(self._shardings, frozen={})
         state = jax.jit(self._fresh_state, out_shardings=shardings)(params)
-        return dataclasses.replace(state, frozen=self.frozen())
+        return dataclasses.replace(state, frozen=self.frozen(params))
 
-    def frozen(self) -> Params:
-        """The objective's frozen weights, read from their sources. A restored state lacks them."""
-        weights = {
-            name: each.held(read_weights(each.source, each.model, self.mesh, self.config.seed))
-            for name, each in self.objective.frozen_models().items()
-        }
+    def frozen(self, base: Params | None = None) -> Params:
+        """The frozen weights, which a restored state lacks: all but a given `base` are read."""
+        weights, seed = {}, self.config.seed
+        for name, each in self.frozen_models.items():
+            given = base if name == BASE else None
+            weights[name] = each.held(
+                given or read_weights(each.source, each.model, self.mesh, seed)
+            )
         return jax.device_put(weights, self._shardings.frozen)
 
     def random_batch(self, seed: int = 0) -> Batch:
@@ -164,15 +171,27 @@ class TrainStep:
 
     def _fresh_state(self, loaded: Params | None) -> TrainState:
         params = self.objective.init(self._key(_INIT_STREAM), loaded)
+        if self.lora:
+            params = self.lora.init(self._key(_LORA_STREAM), params)
         params = jax.tree.map(lambda x: x.astype(jnp.float32), params)
         optimizer = self._direction.init(params)
         return TrainState(jnp.zeros((), jnp.int32), params, optimizer, {})
+
+    def gradients(self, state: TrainState, batch: Batch, keys: jax.Array) -> tuple[Params, Terms]:
+        """Of the trained weights, with the terms' sums. `keys` has one for each micro-batch."""
+        # The gradients of the weights that LoRA freezes have no use, so they are never computed.
+        params, to_trained = jax.vjp(lambda own: self._whole(own, state.frozen), state.params)
+        gradients, sums = self.objective.gradients(params, state.frozen, batch, keys)
+        return *to_trained(gradients), sums
+
+    def _whole(self, trained: Params, frozen: Params) -> Params:
+        return self.lora.adapted(trained, frozen[BASE]) if self.lora else trained
 
     def _update(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Any]]:
         settings = self.config.optimizer
         key = jax.random.fold_in(self._key(_DROPOUT_STREAM), state.step)
         keys = jax.random.split(key, self.config.accumulation)
-        gradients, sums = self.objective.gradients(state.params, state.frozen, batch, keys)
+        gradients, sums = self.gradients(state, batch, keys)
         gradients = jax.lax.with_sharding_constraint(gradients, self._shardings.params)
         weights = self.objective.weights(batch)
         loss, norm = self.objective.total(sums, weights), optax.tree.norm(gradients)
@@ -194,5 +213,6 @@ class TrainStep:
 
     def _evaluate(self, state: TrainState, batch: Batch) -> tuple[Terms, Terms, Batch]:
         """Each term's sum and weight, and the predictions, without dropout."""
-        sums, predictions = self.objective.evaluate(state.params, state.frozen, batch)
+        params = self._whole(state.params, state.frozen)
+        sums, predictions = self.objective.evaluate(params, state.frozen, batch)
         return sums, self.objective.weights(batch), predictions

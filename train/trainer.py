@@ -208,7 +208,7 @@ def _frozen_checksums(
     train_step: TrainStep, state: TrainState, own: start.Start | None
 ) -> dict[str, int]:
     found = {name: int(checkpoints.checksum(weights)) for name, weights in state.frozen.items()}
-    for name, frozen in train_step.objective.frozen_models().items():
+    for name, frozen in train_step.frozen_models.items():
         if own and own.record.frozen.get(name) != found[name]:
             raise UserError(
                 f"The run's {name}, {frozen.source}, has other weights than when the run began. "

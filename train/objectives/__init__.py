@@ -6,8 +6,15 @@ from flaxmodels.configs import ModelConfig
 from flaxmodels.configs.run import RunConfig
 from flaxmodels.models import model_class
 from flaxmodels.train.objectives.base import Objective, SpecialTokens, TextObjective
+from flaxmodels.train.objectives.causal_lm import CausalLM
+from flaxmodels.train.objectives.classify import Classify
+from flaxmodels.train.objectives.dpo import DPO
+from flaxmodels.train.objectives.embed import Embed
 from flaxmodels.train.objectives.masked_lm import MaskedLM
+from flaxmodels.train.objectives.ner import TagWords
+from flaxmodels.train.objectives.qa import FindAnswers
 from flaxmodels.train.objectives.records import RecordObjective
+from flaxmodels.train.objectives.sft import SFT
 
 __all__ = [
     "OBJECTIVES",
@@ -22,6 +29,13 @@ __all__ = [
 # By the names that `ObjectiveConfig.name` lists.
 OBJECTIVES: dict[str, type[Objective]] = {
     "mlm": MaskedLM,
+    "classify": Classify,
+    "ner": TagWords,
+    "qa": FindAnswers,
+    "embed": Embed,
+    "sft": SFT,
+    "dpo": DPO,
+    "clm": CausalLM,
 }
 
 

@@ -26,6 +26,8 @@ Terms = dict[str, jax.Array]
 
 # The key of trained weights that are no part of the exported model, such as a second head.
 AUXILIARY = "auxiliary"
+# The name of the run's first weights, where they are among the frozen ones.
+BASE = "base"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +83,7 @@ class Objective(abc.ABC):
         """Their weights reach the loss as `frozen`, by the same names. Checkpoints lack them."""
         return {}
 
-    def export_files(self) -> dict[str, bytes]:
+    def export_files(self, tokenizer: "Tokenizer") -> dict[str, bytes]:
         """What the export holds beside the model and its tokenizer."""
         return {}
 

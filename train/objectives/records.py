@@ -1,6 +1,7 @@
 """Objectives that learn from records, and the ways to read their packed batches."""
 
 import abc
+import collections
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -15,7 +16,7 @@ from flaxmodels.train.data.examples import Example
 from flaxmodels.train.flops import transformer_flops
 from flaxmodels.train.objectives.base import Batch, Objective, Params, SpecialTokens, Terms
 
-__all__ = ["Example", "RecordObjective", "pool", "sum_by_text", "unpack"]
+__all__ = ["Example", "RecordObjective", "pool", "sum_by_text", "taken", "unpack"]
 
 
 class RecordObjective(Objective):
@@ -25,6 +26,7 @@ class RecordObjective(Objective):
         read: one of `flaxmodels.readers`.
         size_exponent: if set, each entry of a list in `data.train` is a source of its own, drawn
             in proportion to this power of its size.
+        notices: how many examples met each fate that the user should hear of.
     """
 
     read: ClassVar[Callable[..., Iterable[Any]]]
@@ -33,6 +35,7 @@ class RecordObjective(Objective):
 
     def __init__(self, config: RunConfig, model: Model, files: Mapping[str, bytes]) -> None:
         self.config, self.model, self.files = config, model, files
+        self.notices = collections.Counter[str]()
 
     @classmethod
     def build(
@@ -88,19 +91,19 @@ def pool(hidden: jax.Array, batch: Batch, mode: str) -> jax.Array:
     if mode == "mean":
         return sum_by_text(hidden, batch) / lengths[..., None]
     offsets = {"cls": 0, "last": lengths - 1}[mode]
-    return _taken(hidden, batch["starts"] + offsets).astype(jnp.float32)
+    return taken(hidden, batch["starts"] + offsets).astype(jnp.float32)
 
 
 def unpack(values: jax.Array, batch: Batch, length: int, fill: float) -> jax.Array:
     """[rows, time, ...] as [examples, texts, length, ...], with `fill` after each text's end."""
     offsets = jnp.arange(length)
-    taken = _taken(values, batch["starts"][..., None] + offsets)
+    picked = taken(values, batch["starts"][..., None] + offsets)
     inside = offsets < batch["lengths"][..., None]
-    return jnp.where(jnp.expand_dims(inside, range(3, taken.ndim)), taken, fill)
+    return jnp.where(jnp.expand_dims(inside, range(3, picked.ndim)), picked, fill)
 
 
-def _taken(values: jax.Array, positions: jax.Array) -> jax.Array:
+def taken(values: jax.Array, positions: jax.Array) -> jax.Array:
     """Of [rows, time, ...], at positions [examples, ...] in each example's own row."""
     by_row = positions.reshape(len(values), -1)
-    taken = jax.vmap(lambda row, at: row.at[at].get(mode="clip"))(values, by_row)
-    return taken.reshape(*positions.shape, *values.shape[2:])
+    picked = jax.vmap(lambda row, at: row.at[at].get(mode="clip"))(values, by_row)
+    return picked.reshape(*positions.shape, *values.shape[2:])

@@ -1,0 +1,77 @@
+"""Opens a LoRA adapter's folder as the model that it makes of its base."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from flaxmodels import models
+from flaxmodels.configs import ModelConfig, config_from_dict
+from flaxmodels.configs.errors import UserError
+from flaxmodels.convert import peft, tensors
+from flaxmodels.convert.folders import ADAPTER_CONFIG, CONFIG, Folder, is_hub_id, open_folder
+from flaxmodels.convert.names import TABLES
+from flaxmodels.convert.pytorch import PyTorchWeights
+from flaxmodels.loading.accounting import flat_shapes
+
+
+def with_base(
+    folder: Folder, base: str | os.PathLike[str] | None, hub_options: dict[str, Any]
+) -> Folder:
+    """An adapter's folder laid over its base's. Any other folder stays as it is."""
+    if folder.has(CONFIG) or not folder.has(ADAPTER_CONFIG):
+        if base is not None:
+            raise UserError(f"base is for a LoRA adapter, and {folder.label} is none.")
+        return folder
+    settings, revision = folder.read_json(ADAPTER_CONFIG), None
+    if base is None:
+        base, revision = str(settings.get("base_model_name_or_path")), settings.get("revision")
+        # A checkpoint may not send us to other folders of this machine.
+        if not is_hub_id(base):
+            raise UserError(
+                f"{folder.label} is a LoRA adapter for {base}, which is not on the hub. Name that "
+                "model yourself, as in load(ADAPTER, base=MODEL), or export with "
+                "lora.export=merged."
+            )
+    return AdaptedFolder(folder, open_folder(base, **hub_options | {"revision": revision}))
+
+
+class AdaptedFolder(Folder):
+    def __init__(self, folder: Folder, base: Folder) -> None:
+        super().__init__(f"{folder.label} on {base.label}")
+        self._folder, self._base = folder, base
+        self._base_config = config_from_dict(base.read_json(CONFIG))
+        self._table = TABLES[self._base_config.model_type]
+        self._adapter = peft.Adapter(folder, self._table)
+
+    def _fetch(self, name: str) -> Path | None:
+        holders = [each for each in (self._folder, self._base) if each.has(name)]
+        return holders[0].path(name) if holders else None
+
+    def read_json(self, name: str, *args: Any, **named: Any) -> Any:
+        return self._config() if name == CONFIG else super().read_json(name, *args, **named)
+
+    def weights(self, config: ModelConfig) -> PyTorchWeights:
+        table, stored = self._table, tensors.from_folder(self._base)
+        base = {table.canonical(name): tensor for name, tensor in stored.items()}
+        if (head := _head(config)) and head != _head(self._base_config):
+            # Of the base's own head, only what the adapter's head shares with it stays.
+            modules = {path.rpartition("/")[0] for path in flat_shapes(config, head)}
+            shared = modules - {"classifier"}
+            gone = {theirs for ours, theirs in table.heads.items() if ours not in shared}
+            gone |= {name for entries in table.by_head.values() for name in entries.values()}
+            base = {name: x for name, x in base.items() if name.rpartition(".")[0] not in gone}
+        return PyTorchWeights(self._adapter.merged(base), table)
+
+    def _config(self) -> dict[str, Any]:
+        if self._folder.has(peft.MODEL_CONFIG):
+            return self._folder.read_json(peft.MODEL_CONFIG)
+        config, task = self._base_config, self._adapter.settings.get("task_type")
+        for head in (head for head, name in peft.TASK_TYPES.items() if name == task):
+            config = config.replace(architectures=[models.model_class(config, head).__name__])
+        if classifier := self._adapter.whole.get(f"{self._table.heads['classifier']}.weight"):
+            config = config.replace(num_labels=classifier.shape[0])
+        return config.to_dict()
+
+
+def _head(config: ModelConfig) -> str | None:
+    return models.head_of(config.architectures[0]) if config.architectures else None

@@ -1,0 +1,140 @@
+"""LoRA (arXiv 2106.09685): a frozen kernel W acts as W + scale × A B, with thin A and B trained.
+
+The trained tree has `lora/PATH/{lora_A,lora_B}/kernel`, [inputs, rank] and [rank, outputs] behind
+any layer axis. Kernels that PyTorch fuses share the first one's A, since PEFT sees one module.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import traverse_util
+from jax.typing import DTypeLike
+
+from flaxmodels.configs.errors import check_choice
+from flaxmodels.configs.run import LoraConfig
+from flaxmodels.convert import peft, stored
+from flaxmodels.convert.names import TABLES
+from flaxmodels.convert.pytorch import export_tensors, stored_tensors
+from flaxmodels.layers.linear import contract
+from flaxmodels.loading.accounting import flat_shapes, head_name
+from flaxmodels.matmul import Operator, project
+from flaxmodels.models import Model
+from flaxmodels.train.objectives.base import AUXILIARY, Params
+
+LORA = "lora"
+
+
+class LowRank(Operator):
+    """`base` + `down` `up`, never formed, so that the base needs no gradient."""
+
+    base: jax.Array
+    down: jax.Array
+    up: jax.Array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.base.shape
+
+    def times(self, x: jax.Array, dtype: DTypeLike, output_dtype: DTypeLike) -> jax.Array:
+        update = contract(contract(x, self.down, 1, dtype, dtype), self.up, 1, dtype, output_dtype)
+        return project(x, jax.lax.stop_gradient(self.base), dtype, output_dtype) + update
+
+
+class Lora:
+    """Adapts the layers' projections. A task head that ends in a classifier is trained whole."""
+
+    def __init__(self, config: LoraConfig, model: Model) -> None:
+        self._rank = config.rank or 0
+        self._alpha = config.alpha or 2.0 * self._rank
+        self._head, self._table = head_name(model), TABLES[model.config.model_type]
+        shapes = flat_shapes(model.config, self._head)
+        roots = {path.partition("/")[0] for path in shapes}
+        self._whole = sorted(roots & {"head", "classifier"}) if "classifier" in roots else []
+
+        modules = [
+            each
+            for each in stored_tensors(self._table, self._head, shapes)
+            if each.paths[0].startswith("model/") and each.paths[0].endswith("/kernel")
+        ]
+        known = [{x.split("/")[-2] for x in m.paths} | {m.names[0].split(".")[-2]} for m in modules]
+        for target in config.targets or ():
+            check_choice("Each of lora.targets", target, sorted(set().union(*known)))
+        self._modules = [
+            module
+            for module, names in zip(modules, known, strict=True)
+            if config.targets is None or names.intersection(config.targets)
+        ]
+
+    def init(self, key: jax.Array, params: Params) -> Params:
+        """What is trained, given all the weights. It starts as PEFT's does, and changes nothing."""
+        factors = {}
+        for number, module in enumerate(self._modules):
+            (outputs, inputs), first = module.block, module.paths[0]
+            layers = (len(module.names),) if first.startswith("model/layers/") else ()
+            shape, bound = (*layers, inputs, self._rank), 1 / math.sqrt(inputs)
+            own = jax.random.fold_in(key, number)
+            factors[_factor(first, "A")] = jax.random.uniform(own, shape, None, -bound, bound)
+            for path in module.paths:
+                factors[_factor(path, "B")] = jnp.zeros((*layers, self._rank, outputs))
+        whole = {name: params[name] for name in (*self._whole, AUXILIARY) if name in params}
+        return {LORA: traverse_util.unflatten_dict(factors, sep="/"), **whole}
+
+    def adapted(self, trained: Params, base: Params, combine: Any = LowRank) -> Params:
+        """The model's tree, with `combine(kernel, A, scale × B)` for each adapted kernel."""
+        factors = traverse_util.flatten_dict(trained[LORA], sep="/")
+        flat = stored.flatten(base, self._head)
+        for module in self._modules:
+            down = factors[_factor(module.paths[0], "A")]
+            for path in module.paths:
+                up = factors[_factor(path, "B")] * (self._alpha / self._rank)
+                flat[path] = combine(flat[path], down, up)
+        whole = {name: subtree for name, subtree in trained.items() if name != LORA}
+        return stored.unflatten(flat, self._head) | whole
+
+    def merged(self, trained: Params, base: Params) -> Params:
+        """Plain weights, in float32, since bfloat16 would round much of the update away."""
+        merge = functools.partial(self.adapted, combine=_merged)
+        return jax.jit(lambda *trees: jax.tree.map(jnp.float32, merge(*trees)))(trained, base)
+
+    def files(self, trained: Params, base: str) -> dict[str, bytes]:
+        """PEFT's files, for trained weights on the host and the name of the base."""
+        targets = {module.names[0].split(".", 2)[2] for module in self._modules}
+        saved = self._table.heads | self._table.by_head.get(self._head, {})
+        settings = {
+            "base_model_name_or_path": base,
+            "task_type": peft.TASK_TYPES.get(self._head),
+            "r": self._rank,
+            "lora_alpha": self._alpha,
+            "target_modules": sorted(name.removesuffix(".weight") for name in targets),
+            "modules_to_save": [saved.get(name, name) for name in self._whole] or None,
+        }
+        return peft.adapter_files(self._tensors(trained), settings)
+
+    def _tensors(self, trained: Params) -> Iterator[tuple[str, np.ndarray]]:
+        factors = traverse_util.flatten_dict(trained[LORA], sep="/")
+        # PEFT follows the modules' names in memory, which UltraBERT's stored prefix is not.
+        prefix = "" if self._head == stored.NO_HEAD else "model."
+        for module in self._modules:
+            fused = {
+                "A": factors[_factor(module.paths[0], "A")],
+                "B": np.concatenate([factors[_factor(path, "B")] for path in module.paths], -1),
+            }
+            for letter, factor in fused.items():
+                layers = factor.reshape(-1, *factor.shape[-2:])
+                for name, layer in zip(module.names, layers, strict=True):
+                    yield f"{prefix}{name.removesuffix('weight')}lora_{letter}.weight", layer.T
+        whole = stored.flatten({name: trained[name] for name in self._whole}, self._head)
+        yield from export_tensors(whole if self._whole else {}, self._table, self._head)
+
+
+def _factor(kernel: str, letter: str) -> str:
+    return f"{kernel.removesuffix('/kernel')}/lora_{letter}/kernel"
+
+
+def _merged(kernel: jax.Array, down: jax.Array, up: jax.Array) -> jax.Array:
+    return kernel + jnp.matmul(down, up, precision="highest").reshape(kernel.shape)

@@ -1,0 +1,69 @@
+"""Direct preference optimisation (arXiv 2305.18290), against the model that the run starts from."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from flaxmodels import readers
+from flaxmodels.configs.errors import UserError
+from flaxmodels.tokenizer import Tokenizer
+from flaxmodels.train.frozen import Frozen
+from flaxmodels.train.objectives.base import BASE, Batch, Params, Terms
+from flaxmodels.train.objectives.records import Example, sum_by_text
+from flaxmodels.train.objectives.replies import Dialogue, ReplyObjective
+from flaxmodels.train.objectives.vocabulary_loss import by_shard, label_log_probs
+
+
+class DPO(ReplyObjective):
+    """The loss is -log sigmoid(margin).
+
+    A reply's reward is beta × log(its probability / the reference's), and the margin is the chosen
+    reply's reward less the rejected one's.
+    """
+
+    read = staticmethod(readers.read_preferences)
+    coefficients = {"preference": 1.0}  # noqa: RUF012
+
+    def frozen_models(self) -> dict[str, Frozen]:
+        if self.config.init is None:
+            raise UserError("dpo needs init, which is also its reference model.")
+        # Under LoRA this is the base itself, so there is no second copy.
+        return {BASE: Frozen(self.config.init, self.model)}
+
+    def examples(self, records: Sequence[Any], tokenizer: Tokenizer) -> Iterator[Example]:
+        dialogues = [
+            Dialogue([*x.prompt, *reply], len(x.prompt), x.plain, x.place)
+            for x in records
+            for reply in (x.chosen, x.rejected)
+        ]
+        marked = self.marked(dialogues, tokenizer)
+        for chosen, rejected in zip(marked[::2], marked[1::2], strict=True):
+            if chosen and rejected:
+                labels = np.concatenate([chosen.labels, rejected.labels])
+                yield Example([chosen.ids, rejected.ids], per_token={"labels": labels})
+
+    def weights(self, batch: Batch) -> Terms:
+        terms = "preference", "margin", "accuracy", "chosen_reward"
+        return dict.fromkeys(terms, batch["real"].sum())
+
+    def scores(
+        self, params: Params, frozen: Params, batch: Batch, key: jax.Array | None
+    ) -> tuple[Terms, Batch]:
+        # Dropout would add its noise to a small difference, so neither model has any.
+        own, reference = (
+            label_log_probs(self.prediction(weights, batch, None), by_shard(batch["labels"]))
+            for weights in (params, frozen[BASE])
+        )
+        ratios = sum_by_text((own - reference).reshape(batch["labels"].shape), batch)
+        chosen, rejected = self.config.objective.beta * ratios.T
+        margin = chosen - rejected
+        terms = {
+            "preference": -jax.nn.log_sigmoid(margin),
+            "margin": margin,
+            "accuracy": margin > 0,
+            "chosen_reward": chosen,
+        }
+        return {name: jnp.where(batch["real"], x, 0.0).sum() for name, x in terms.items()}, {}

@@ -1,0 +1,152 @@
+"""Trains an embedding model on queries and documents, with gradient caching (arXiv 2101.06983)."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from flaxmodels import readers
+from flaxmodels.configs.errors import UserError, check_choice
+from flaxmodels.configs.fields import checked
+from flaxmodels.configs.run import RunConfig
+from flaxmodels.convert import sentence_transformers
+from flaxmodels.models import Model
+from flaxmodels.tokenizer import Tokenizer
+from flaxmodels.train.objectives.base import Batch, Params, Terms
+from flaxmodels.train.objectives.contrastive import info_nce
+from flaxmodels.train.objectives.records import Example, RecordObjective, pool
+
+# Our names of the poolings that can be trained, and those of sentence-transformers.
+_POOLINGS = {"cls": "cls", "mean": "mean", "last": "lasttoken"}
+_PER_SOURCE = {
+    "query_prompt": str,
+    "document_prompt": str,
+    "temperature": float,
+    "negatives": int,
+    "in_batch_negatives": bool,
+}
+
+
+class Embed(RecordObjective):
+    """Pooling and prompts that a run does not set are those of the model that it starts from."""
+
+    head = "none"
+    read = staticmethod(readers.read_pairs)
+    size_exponent = 0.5
+    coefficients = {"contrastive": 1.0}  # noqa: RUF012
+
+    def __init__(self, config: RunConfig, model: Model, files: Mapping[str, bytes]) -> None:
+        super().__init__(config, model, files)
+        self._settings = settings = config.objective
+        self._inherited = inherited = sentence_transformers.embedding_config(files)
+        given = {"query": settings.query_prompt, "document": settings.document_prompt}
+        default = inherited.prompts.get(inherited.default_prompt_name or "")
+        self._prompts = {
+            name: (inherited.prompts.get(name, default) or "") if prompt is None else prompt
+            for name, prompt in given.items()
+        }
+        named = [name for patterns, _ in config.data.train_sources for name in patterns]
+        for source in settings.sources or ():
+            check_choice("Each of objective.sources", source, named + config.data.eval_patterns)
+        self._pooling = settings.pooling or self._inherited_pooling()
+        if self._pooling == "cls" and model.config.is_causal:
+            raise UserError("A decoder's first token sees no other. Set objective.pooling=last.")
+
+    def _inherited_pooling(self) -> str:
+        if sentence_transformers.MODULES not in self.files:
+            return "last" if self.model.config.is_causal else "mean"
+        for ours, theirs in _POOLINGS.items():
+            if self._inherited.pooling == (theirs,):
+                return ours
+        raise UserError(
+            f"The model pools by {' and '.join(self._inherited.pooling)}, which cannot be trained. "
+            f"Set objective.pooling to one of {', '.join(_POOLINGS)}."
+        )
+
+    def for_source(self, patterns: Sequence[str]) -> Self:
+        settings = self._settings
+        for key, value in (settings.sources or {}).get(patterns[0], {}).items():
+            check_choice("A key of objective.sources", key, _PER_SOURCE)
+            own = checked(f"objective.sources.{key}", value, _PER_SOURCE[key])
+            settings = dataclasses.replace(settings, **{key: own})
+        config = dataclasses.replace(self.config, objective=settings)
+        objective = type(self)(config, self.model, self.files)
+        objective.notices = self.notices
+        return objective
+
+    def examples(self, records: Sequence[Any], tokenizer: Tokenizer) -> Iterator[Example]:
+        settings, length = self._settings, self.config.data.length
+        fields = {
+            "temperature": np.float32(settings.temperature),
+            "in_batch_negatives": np.bool_(settings.in_batch_negatives),
+        }
+        rows = []
+        for pair in records:
+            documents = [pair.positive, *pair.negatives[: settings.negatives]]
+            if len(documents) == 1 and not settings.in_batch_negatives:
+                raise UserError(f"{pair.place} has no negative, and in_batch_negatives is off.")
+            query, prefix = self._prompts["query"] + pair.query, self._prompts["document"]
+            rows.append([query, *(prefix + text for text in documents)])
+        texts = [text for row in rows for text in row]
+        texts = [text.lower() for text in texts] if self._inherited.do_lower_case else texts
+        encoded = iter(tokenizer.encode_batch(texts, truncation=True, max_length=length))
+        for row in rows:
+            ids = [next(encoded) for _ in row]
+            self.notices["reach data.length, where they are cut"] += length in map(len, ids)
+            yield Example(ids, fields)
+
+    def export_files(self, tokenizer: Tokenizer) -> dict[str, bytes]:
+        config = dataclasses.replace(
+            self._inherited,
+            pooling=(_POOLINGS[self._pooling],),
+            include_prompt=True,
+            prompts={**self._inherited.prompts, **self._prompts},
+        )
+        return sentence_transformers.embedding_files(config, self.model.config.hidden_size)
+
+    def weights(self, batch: Batch) -> Terms:
+        return dict.fromkeys(("contrastive", "accuracy"), batch["real"].sum())
+
+    def scores(
+        self, params: Params, frozen: Params, batch: Batch, key: jax.Array | None
+    ) -> tuple[Terms, Batch]:
+        whole = jax.tree.map(lambda x: x[None], (self._vectors(params, batch, key), batch))
+        return info_nce(*whole), {}
+
+    def evaluate(self, params: Params, frozen: Params, batches: Batch) -> tuple[Terms, Batch]:
+        vectors = jax.lax.map(functools.partial(self._vectors, params, key=None), batches)
+        return info_nce(vectors, batches), {}
+
+    def gradients(
+        self, params: Params, frozen: Params, batches: Batch, keys: jax.Array
+    ) -> tuple[Params, Terms]:
+        """Embeds all, takes the loss's gradient for the vectors, and then goes back part by part.
+
+        So only one micro-batch's activations exist at a time. Both passes draw the same dropout.
+        """
+        if len(keys) == 1:
+            return super().gradients(params, frozen, batches, keys)
+
+        def loss(vectors: jax.Array) -> tuple[jax.Array, Terms]:
+            sums = info_nce(vectors, batches)
+            return self.total(sums, self.weights(batches)), sums
+
+        def add_part(total: Params, inputs: tuple[Any, ...]) -> tuple[Params, None]:
+            batch, key, d_vectors = inputs
+            _, backward = jax.vjp(lambda params: self._vectors(params, batch, key), params)
+            return jax.tree.map(jnp.add, total, *backward(d_vectors)), None
+
+        vectors = jax.lax.map(lambda inputs: self._vectors(params, *inputs), (batches, keys))
+        d_vectors, sums = jax.grad(loss, has_aux=True)(vectors)
+        zeros = jax.tree.map(jnp.zeros_like, params)
+        return jax.lax.scan(add_part, zeros, (batches, keys, d_vectors))[0], sums
+
+    def _vectors(self, params: Params, batch: Batch, key: jax.Array | None) -> jax.Array:
+        """Unit vectors [examples, texts, width]."""
+        pooled = pool(self.hidden(params, batch, key), batch, self._pooling)
+        pooled = pooled[..., : self._inherited.truncate_dim]
+        return pooled * jax.lax.rsqrt(jnp.maximum(jnp.square(pooled).sum(-1, keepdims=True), 1e-24))
