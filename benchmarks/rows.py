@@ -18,12 +18,14 @@ class Contestant:
             The first call is timed apart. What it returns, an array or a sequence of arrays, must
             agree between contestants; None is not compared.
         ours: whether this is flaxmodels and not a peer.
+        in_child: whether the call runs a command, whose memory on the host is then reported.
     """
 
     name: str
     framework: Literal["jax", "torch"]
     prepare: Callable[[], Callable[[], Any]]
     ours: bool = False
+    in_child: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -36,11 +36,12 @@ def main(device: str, row: str, name: str, outputs_file: str, seconds: str) -> N
     if not sys.stdin.readline():
         return
     times = _time(call, runtime.wait, float(seconds))
+    on_gpu = device == "cuda" and not contestant.in_child
     report = {
         "seconds": statistics.median(times),
         "fastest": min(times),
         "first_call": first_call,
-        "peak_bytes": runtime.peak_bytes() if device == "cuda" else _peak_resident_bytes(),
+        "peak_bytes": runtime.peak_bytes() if on_gpu else _peak_resident_bytes(contestant.in_child),
         "version": f"{contestant.framework} {version(contestant.framework)}",
     }
     print(json.dumps(report), file=reports, flush=True)
@@ -101,6 +102,8 @@ def _sample(array: np.ndarray) -> np.ndarray:
     return array.ravel()[:: array.size // _COMPARED_VALUES | 1].astype(np.float32)
 
 
-def _peak_resident_bytes() -> int:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+def _peak_resident_bytes(in_child: bool) -> int:
+    peak = resource.getrusage(
+        resource.RUSAGE_CHILDREN if in_child else resource.RUSAGE_SELF
+    ).ru_maxrss
     return peak if sys.platform == "darwin" else peak * 1024

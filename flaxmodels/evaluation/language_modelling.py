@@ -48,12 +48,16 @@ class Perplexity(_TextTask):
         super().__init__(data, split, columns)
         self.max_length, self.stride = max_length, stride
 
+    @classmethod
+    def check(cls, model: LoadedModel) -> None:
+        super().check(model)
+        if not model.config.is_causal:
+            raise UserError("This model sees the tokens that follow, so it has no perplexity.")
+
     def score(
         self, model: LoadedModel, batch_tokens: int | None = None, progress: bool | None = None
     ) -> Scores:
         self.check(model)
-        if not model.config.is_causal:
-            raise UserError("This model sees the tokens that follow, so it has no perplexity.")
         scorer = LogProbs(model, batch_tokens)
         length, (bos, _) = scorer.window(self.max_length, _CAUSAL_LENGTH), _frame(scorer.tokenizer)
         if length < max(len(bos), 1) + 1:

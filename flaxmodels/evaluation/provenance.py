@@ -39,7 +39,7 @@ def folder_commit(folder: Folder) -> str | None:
 
 
 def precision(model: LoadedModel) -> dict[str, str | None]:
-    return {"dtype": np.dtype(model.model.dtype).name, "quantize": None}
+    return {"dtype": np.dtype(model.model.dtype).name, "quantize": model.quantize}
 
 
 def plain(options: Mapping[str, Any]) -> dict[str, Any]:
