@@ -10,7 +10,17 @@ from typing import Annotated
 import typer
 
 import flaxmodels
-from flaxmodels.cli import convert, doctor, evaluation, generation, pipelines, prune, train
+from flaxmodels.cli import (
+    convert,
+    doctor,
+    evaluation,
+    generation,
+    pipelines,
+    predict,
+    prune,
+    show_mask,
+    train,
+)
 from flaxmodels.cli.output import printable
 
 app = typer.Typer(
@@ -22,8 +32,10 @@ app = typer.Typer(
 )
 app.command()(pipelines.fill_mask)
 app.command()(pipelines.embed)
+app.command()(predict.predict)
 app.command()(generation.generate)
 app.command()(generation.chat)
+app.command()(show_mask.show_mask)
 app.command()(convert.convert)
 app.command()(evaluation.verify)
 app.command("eval")(evaluation.evaluate)

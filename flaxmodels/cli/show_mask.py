@@ -1,0 +1,43 @@
+"""`flaxmodels show-mask`."""
+
+import io
+import shutil
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import flaxmodels as fm
+from flaxmodels.cli import options
+from flaxmodels.cli.output import JsonFlag, print_json, printable
+
+
+def show_mask(
+    model: options.Model,
+    text: Annotated[str, typer.Argument(metavar="TEXT")],
+    image: Annotated[Path | None, typer.Option(help="Draw into this .png file.")] = None,
+    revision: options.Revision = None,
+    overwrite: options.Overwrite = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Draw which tokens see which, in local and global layers. Needs no weights."""
+    from flaxmodels import mask_drawing
+
+    if image and image.suffix.lower() != ".png":
+        raise fm.UserError(f"The image is a PNG, so its name must end in .png, unlike {image}.")
+    if image and image.exists() and not overwrite:
+        raise fm.UserError(f"{image} exists. Give a new name, or replace it with --overwrite.")
+    masks = fm.attention_masks(model, text, revision=revision)
+    if image:
+        encoded = io.BytesIO()
+        mask_drawing.as_image(masks).save(encoded, "png")
+        try:
+            image.write_bytes(encoded.getvalue())
+        except OSError as error:
+            raise fm.UserError(f"Cannot write {image}: {error.strerror}.") from error
+    if as_json:
+        print_json([vars(mask) for mask in masks])
+    elif image:
+        print(printable(f"Wrote {image}."))
+    else:
+        print(mask_drawing.as_text(masks, shutil.get_terminal_size().columns))

@@ -1,0 +1,80 @@
+"""Which tokens see which, from a checkpoint's config and tokenizer alone."""
+
+import dataclasses
+import functools
+import logging
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from flaxmodels.attention.spec import Tokens, Window, visible
+from flaxmodels.configs import config_from_dict
+from flaxmodels.configs.errors import UserError
+from flaxmodels.convert.folders import CONFIG, open_folder
+from flaxmodels.loading.inputs import max_length
+from flaxmodels.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Mask:
+    """What the `layers` of one type let each of `tokens` see."""
+
+    layer_type: str
+    layers: tuple[int, ...]
+    window: Window
+    tokens: tuple[str, ...]
+
+    def array(self) -> np.ndarray:
+        """Booleans [query, key]."""
+        return self.shares(len(self.tokens)) > 0
+
+    def tokens_per_cell(self, most_cells: int) -> int:
+        return -(-len(self.tokens) // most_cells)
+
+    def shares(self, most_cells: int) -> np.ndarray:
+        """The mask in at most so many cells a side: the share of each cell's pairs that see."""
+        return np.asarray(_shares(len(self.tokens), self.tokens_per_cell(most_cells), self.window))
+
+
+def attention_masks(model: str | os.PathLike[str], text: str, **hub_options: Any) -> list[Mask]:
+    """The mask of each type of layer, for a text. No weights are read."""
+    folder = open_folder(model, **hub_options)
+    config = config_from_dict(folder.read_json(CONFIG))
+    if folder.has("tokenizer.json"):
+        tokenizer = Tokenizer.from_folder(folder)
+        tokens = tokenizer.batch_decode([[each] for each in tokenizer.encode(text)])
+    else:
+        logger.warning(f"{folder.label} has no tokenizer.json, so each word stands for a token.")
+        tokens = text.split()
+    if not 0 < len(tokens) <= max_length(config):
+        raise UserError(
+            f"The text has {len(tokens):,} tokens; the model takes 1 to {max_length(config):,}."
+        )
+    types = config.layer_types
+    return [
+        Mask(
+            layer_type,
+            tuple(index for index, each in enumerate(types) if each == layer_type),
+            config.window(layer_type),
+            tuple(tokens),
+        )
+        for layer_type in sorted(set(types), reverse=True)
+    ]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _shares(length: int, per_cell: int, window: Window) -> jax.Array:
+    positions = jnp.arange(length + -length % per_cell).reshape(-1, per_cell)
+    real = positions < length
+    cells = Tokens(real.astype(jnp.int32), positions)
+
+    def row(queries: Tokens) -> jax.Array:
+        return visible(queries, cells, window).sum(axis=(1, 2))
+
+    sizes = real.sum(axis=1)
+    return jax.lax.map(row, cells) / jnp.outer(sizes, sizes)
