@@ -93,7 +93,7 @@ def test_a_run_gives_its_export_or_else_its_latest_step(model, tmp_path):
     assert_same_params(fm.load(tmp_path), latest)
     exported.save(tmp_path / "export")
     assert_same_params(fm.load(tmp_path), exported)
-    edit_json(tmp_path / "run.json", version=2)
+    edit_json(tmp_path / "run.json", version=3)
     with pytest.raises(fm.UserError, match="Upgrade"):
         fm.load(tmp_path)
 
@@ -149,6 +149,8 @@ def test_hub_options_reach_the_hub_client(tmp_path):
 
 
 def test_a_later_format_is_refused(saved):
+    edit_json(saved / "flaxmodels.json", version=1)
+    fm.load(saved)
     edit_json(saved / "flaxmodels.json", version=3)
     with pytest.raises(fm.UserError, match=r"format version 3.*Upgrade"):
         fm.load(saved)
