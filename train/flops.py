@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from flaxmodels.configs import ModelConfig
+from flaxmodels.models import Model, param_shapes
 from flaxmodels.sharding import path_names
 
 
@@ -19,6 +20,13 @@ def transformer_flops(config: ModelConfig, shapes: Any, length: int) -> float:
     """Of all layers, for rows that each hold one document of `length` tokens."""
     keys = sum(_mean_keys(config.window(kind), length) for kind in config.layer_types)
     return matmul_flops(shapes) + 12 * keys * config.num_attention_heads * config.head_dim
+
+
+def language_model_flops(model: Model, length: int, target_share: float) -> float:
+    """Of the transformer, and of the head and vocabulary at `target_share` of the tokens."""
+    config, shapes = model.config, param_shapes(model)
+    head = matmul_flops(shapes.get("head", {})) + 6 * config.vocab_size * config.hidden_size
+    return transformer_flops(config, shapes["model"], length) + target_share * head
 
 
 def _mean_keys(window: tuple[int | None, int | None], length: int) -> float:

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from etils import epath
 
+import flaxmodels as fm
 from flaxmodels.configs.run_files import load_run_config
 from flaxmodels.train.data.bpe import train_tokenizer
 from flaxmodels.train.data.rows import Rows
@@ -71,6 +72,24 @@ def pieces_of(row):
     """The ids of each document in a row."""
     numbers = range(1, row.segment_ids.max() + 1)
     return [row.input_ids[row.segment_ids == number].tolist() for number in numbers]
+
+
+def examples(objective, rows, first=0):
+    return [objective.example(x, n, np.random.default_rng(n)) for n, x in enumerate(rows, first)]
+
+
+def gradients(objective, params, frozen, rows, first=0):
+    """The sums, weights and gradients of one batch, whose rows start at `first` in the stream."""
+    batch = objective.collate(examples(objective, rows, first))
+    batches, keys = jax.tree.map(lambda x: x[None], (batch, jax.random.key(0)))
+    found, sums = jax.jit(objective.gradients)(params, frozen, batches, keys)
+    return sums, objective.weights(batches), found
+
+
+def torch_gradients(model):
+    """A transformers model's gradients, in our parameter tree."""
+    named = {name: weight.grad for name, weight in model.named_parameters()}
+    return fm.load(named, config=model.config).params
 
 
 def read_metrics(out):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,23 +10,15 @@ import numpy as np
 from flaxmodels.configs import ModelConfig
 from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import ObjectiveConfig, RunConfig
-from flaxmodels.models import Model, init_params, param_shapes
+from flaxmodels.models import Model, init_params
 from flaxmodels.models.losses import IGNORED
 from flaxmodels.sharding import constrain
-from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.train.data.rows import Row
-from flaxmodels.train.flops import matmul_flops, transformer_flops
-from flaxmodels.train.objectives.base import (
-    AUXILIARY,
-    Batch,
-    Params,
-    SpecialTokens,
-    Terms,
-    TextObjective,
-    exported,
-    for_compute,
-)
-from flaxmodels.train.objectives.vocabulary_loss import cross_entropy_sum, predict
+from flaxmodels.train.objectives.base import AUXILIARY, Batch, Params, SpecialTokens
+from flaxmodels.train.objectives.language_model import TEACHER, LanguageModel
+
+if TYPE_CHECKING:
+    from flaxmodels.tokenizer import Tokenizer
 
 
 class MaskedRow(NamedTuple):
@@ -38,30 +30,32 @@ class MaskedRow(NamedTuple):
     labels: np.ndarray
 
 
-class MaskedLM(TextObjective):
-    """A batch has `input_ids` and `segment_ids` [rows, time].
+class MaskedLM(LanguageModel):
+    """For each term, such as `mask_5`, a batch has `positions/TERM` beside its `labels/TERM`.
 
-    For each term, such as `mask_5`, it has `positions/TERM` and `labels/TERM` [groups, capacity].
-    Positions count through all the rows of a group.
+    Positions count through all the rows of a group. A teacher reads only the rows of the lowest
+    ratio, which the batch holds again under `teacher/`.
     """
 
     head = "masked-lm"
 
     @classmethod
     def fitted(
-        cls, config: RunConfig, model: ModelConfig, tokenizer: Tokenizer, records: Sequence[Any]
+        cls, config: RunConfig, model: ModelConfig, tokenizer: "Tokenizer", records: Sequence[Any]
     ) -> ModelConfig:
         if tokenizer.mask_token_id is None:
             raise UserError("The tokenizer needs a mask_token, and a bos_token or cls_token.")
-        return model
+        return super().fitted(config, model, tokenizer, records)
 
     def __init__(self, config: ObjectiveConfig, model: Model, special: SpecialTokens) -> None:
-        self.model, self._mask_id = model, special.mask_id
-        self._ratios = {f"mask_{100 * ratio:g}": ratio for ratio in config.mask_ratios}
-        shares = config.row_shares if len(self._ratios) > 1 else (1,)
-        self._cycle = np.repeat(list(self._ratios), shares).tolist()
+        super().__init__(config, model)
+        self._mask_id = special.mask_id
+        self.target_shares = {f"mask_{100 * ratio:g}": ratio for ratio in config.mask_ratios}
+        terms = list(self.target_shares)
+        shares = config.row_shares if len(terms) > 1 else (1,)
+        self._cycle = np.repeat(terms, shares).tolist()
         self.coefficients = {
-            term: share / sum(shares) for term, share in zip(self._ratios, shares, strict=True)
+            term: share / sum(shares) for term, share in zip(terms, shares, strict=True)
         }
         self._maskable = ~np.isin(np.arange(model.config.vocab_size), special.ids)
 
@@ -69,7 +63,7 @@ class MaskedLM(TextObjective):
         def draw(index: int) -> Params:
             return dict(loaded or init_params(self.model, jax.random.fold_in(key, index)))
 
-        terms = enumerate(self._ratios)
+        terms = enumerate(self.coefficients)
         heads = {term: _head(draw(index)) for index, term in terms if index}
         return draw(0) | ({AUXILIARY: heads} if heads else {})
 
@@ -77,7 +71,7 @@ class MaskedLM(TextObjective):
         term = self._cycle[index % len(self._cycle)]
         candidates = np.flatnonzero(self._maskable[row.input_ids] & (row.segment_ids != 0))
         # Rounding at random keeps the ratio exact on average, and never exceeds the ceiling.
-        exact = self._ratios[term] * len(candidates)
+        exact = self.target_shares[term] * len(candidates)
         count = math.floor(exact) + (rng.random() < exact % 1)
         positions = candidates[np.sort(np.argsort(rng.random(len(candidates)))[:count])]
         masked = row.input_ids.copy()
@@ -85,11 +79,40 @@ class MaskedLM(TextObjective):
         return MaskedRow(Row(masked, row.segment_ids), term, positions, row.input_ids[positions])
 
     def collate(self, examples: Sequence[MaskedRow]) -> Batch:
-        input_ids, segment_ids = map(np.stack, zip(*(each.row for each in examples), strict=True))
+        shape = len(examples), len(examples[0].row.input_ids)
+        most_rows = {term: self._most_rows(term, len(examples)) for term in self.coefficients}
+        batch = self._arrays(examples, shape, most_rows)
+        if self.teacher:
+            term, rows = self.first_term, most_rows[self.first_term]
+            taught = [each for each in examples if each.term == term]
+            arrays = self._arrays(taught, (rows, shape[1]), {term: rows})
+            del arrays[f"labels/{term}"]  # They come in the same order as the student's.
+            batch |= {f"{TEACHER}/{name}": array for name, array in arrays.items()}
+        return batch
+
+    def teachers_batch(self, batch: Batch) -> Batch:
+        prefix = f"{TEACHER}/"
+        return {
+            name.removeprefix(prefix): x for name, x in batch.items() if name.startswith(prefix)
+        }
+
+    def at_targets(self, hidden: jax.Array, batch: Batch, term: str) -> jax.Array:
+        positions = batch[f"positions/{term}"]
+        groups = hidden.reshape(len(positions), -1, hidden.shape[-1])
+        picked = jax.vmap(lambda x, at: x.at[at].get(mode="promise_in_bounds"))(groups, positions)
+        return constrain(picked, "batch", None, None)
+
+    def _arrays(
+        self, examples: Sequence[MaskedRow], shape: tuple[int, int], most_rows: dict[str, int]
+    ) -> Batch:
+        """Rows of `shape`, the spare ones padding, with slots for each term's `most_rows`."""
+        length = shape[1]
+        input_ids, segment_ids = np.zeros((2, *shape), np.int32)
+        for number, each in enumerate(examples):
+            input_ids[number], segment_ids[number] = each.row
         batch = {"input_ids": input_ids, "segment_ids": segment_ids}
-        rows, length = input_ids.shape
-        for term in self._ratios:
-            capacity = self._most_rows(term, rows) * math.ceil(self._ratios[term] * length)
+        for term, rows in most_rows.items():
+            capacity = rows * math.ceil(self.target_shares[term] * length)
             # Spare slots read different tokens: gradients that meet in one place are slow to add.
             positions = np.arange(capacity, dtype=np.int32)
             labels = np.full(capacity, IGNORED, np.int32)
@@ -106,38 +129,6 @@ class MaskedLM(TextObjective):
         cycles, rest = divmod(rows, len(self._cycle))
         share = self._cycle.count(term)
         return cycles * share + min(rest, share)
-
-    def weights(self, batch: Batch) -> Terms:
-        return {term: (batch[f"labels/{term}"] != IGNORED).sum() for term in self._ratios}
-
-    def sums(self, params: Params, frozen: Params, batch: Batch, key: jax.Array | None) -> Terms:
-        params = for_compute(params, self.model.dtype)
-        hidden = self.model.apply(
-            {"params": exported(params)},
-            batch["input_ids"],
-            segment_ids=batch["segment_ids"],
-            deterministic=key is None,
-            rngs=None if key is None else {"dropout": key},
-            method="encode",
-        ).last_hidden_state  # type: ignore[union-attr]
-        heads = params.get(AUXILIARY, {})
-        return {
-            term: self._term(exported(params) | heads.get(term, {}), hidden, batch, term)
-            for term in self._ratios
-        }
-
-    def _term(self, params: Params, hidden: jax.Array, batch: Batch, term: str) -> jax.Array:
-        positions = batch[f"positions/{term}"]
-        groups = hidden.reshape(len(positions), -1, hidden.shape[-1])
-        picked = jax.vmap(lambda x, at: x.at[at].get(mode="promise_in_bounds"))(groups, positions)
-        picked = constrain(picked, "batch", None, None)
-        return cross_entropy_sum(predict(self.model, params, picked), batch[f"labels/{term}"])
-
-    def flops_per_token(self, length: int) -> float:
-        config, shapes = self.model.config, param_shapes(self.model)
-        head = matmul_flops(shapes["head"]) + 6 * config.vocab_size * config.hidden_size
-        masked = sum(self.coefficients[term] * ratio for term, ratio in self._ratios.items())
-        return transformer_flops(config, shapes["model"], length) + masked * head
 
 
 def _head(params: Params) -> Params:

@@ -66,8 +66,7 @@ def predict(model: Model, params: Mapping[str, Any], hidden: jax.Array) -> Predi
     """What a masked or causal language model makes of final hidden states [G, T, D]."""
     states: Any = model.apply({"params": params}, hidden, method=lambda m, x: m.head(x))
     decoder = {**params["model"]["embed_tokens"], **params.get("decoder", {})}
-    soft_cap = getattr(model.config, "final_logit_softcapping", None)
-    return Prediction(states, decoder, model.dtype, soft_cap)
+    return Prediction(states, decoder, model.dtype, model.config.final_logit_softcapping)
 
 
 def by_shard(x: jax.Array) -> jax.Array:

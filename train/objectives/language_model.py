@@ -1,0 +1,119 @@
+"""What masked and causal language modelling share: the loss over the vocabulary, and a teacher."""
+
+import abc
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from flaxmodels.configs import ModelConfig
+from flaxmodels.configs.run import ObjectiveConfig, RunConfig
+from flaxmodels.models import Model
+from flaxmodels.models.losses import IGNORED
+from flaxmodels.train.flops import language_model_flops
+from flaxmodels.train.frozen import Frozen
+from flaxmodels.train.objectives import teachers
+from flaxmodels.train.objectives.base import (
+    AUXILIARY,
+    Batch,
+    Params,
+    Terms,
+    TextObjective,
+    exported,
+    for_compute,
+)
+from flaxmodels.train.objectives.vocabulary_loss import Lesson, loss_sums, predict
+
+if TYPE_CHECKING:
+    from flaxmodels.tokenizer import Tokenizer
+
+TEACHER = "teacher"
+_PARTS = ("cross_entropy", "divergence")
+
+
+class LanguageModel(TextObjective):
+    """A batch has `input_ids` and `segment_ids` [rows, time], and `labels/TERM` [groups, targets].
+
+    A teacher takes part in the first term, whose head is the exported one.
+
+    Attributes:
+        target_shares: for each term, the share of its rows' tokens that are targets.
+    """
+
+    target_shares: dict[str, float]
+
+    def __init__(self, config: ObjectiveConfig, model: Model) -> None:
+        self.model, self._config = model, config
+        self.teacher = teachers.frozen(config.teacher, model) if config.teacher else None
+
+    @classmethod
+    def fitted(
+        cls, config: RunConfig, model: ModelConfig, tokenizer: "Tokenizer", records: Sequence[Any]
+    ) -> ModelConfig:
+        if not config.objective.teacher:
+            return model
+        return teachers.fitted_student(config, model, tokenizer, cls.head)
+
+    @abc.abstractmethod
+    def at_targets(self, hidden: jax.Array, batch: Batch, term: str) -> jax.Array:
+        """Final states [rows, time, width] at a term's targets, as [groups, targets, width]."""
+
+    def teachers_batch(self, batch: Batch) -> Batch:
+        """What the teacher reads of a batch."""
+        return batch
+
+    @property
+    def first_term(self) -> str:
+        return next(iter(self.coefficients))
+
+    def frozen_models(self) -> dict[str, Frozen]:
+        return {TEACHER: self.teacher} if self.teacher else {}
+
+    def weights(self, batch: Batch) -> Terms:
+        counts = {term: (batch[f"labels/{term}"] != IGNORED).sum() for term in self.coefficients}
+        return counts | dict.fromkeys(_PARTS if self.teacher else (), counts[self.first_term])
+
+    def sums(self, params: Params, frozen: Params, batch: Batch, key: jax.Array | None) -> Terms:
+        lessons = {self.first_term: self._lesson(frozen[TEACHER], batch)} if self.teacher else {}
+        params = for_compute(params, self.model.dtype)
+        hidden, sums = self.hidden(params, batch, key), {}
+        for term in self.coefficients:
+            own = exported(params) | params.get(AUXILIARY, {}).get(term, {})
+            prediction = predict(self.model, own, self.at_targets(hidden, batch, term))
+            losses = loss_sums(prediction, batch[f"labels/{term}"], lessons.get(term))
+            sums[term] = losses.total
+            if term in lessons:
+                sums |= {name: getattr(losses, name) for name in _PARTS}
+        return sums
+
+    def scores(
+        self, params: Params, frozen: Params, batch: Batch, key: jax.Array | None
+    ) -> tuple[Terms, Batch]:
+        """The held-out loss is against the text, so that it compares with any other run's."""
+        sums = self.sums(params, frozen, batch, key)
+        return sums | ({self.first_term: sums["cross_entropy"]} if self.teacher else {}), {}
+
+    def flops_per_token(self, length: int) -> float:
+        """A teacher adds a forward pass over the first term's rows."""
+        rows, targets = self.coefficients, self.target_shares
+        flops = language_model_flops(self.model, length, sum(rows[t] * targets[t] for t in rows))
+        if self.teacher:
+            taught = language_model_flops(self.teacher.model, length, targets[self.first_term])
+            flops += rows[self.first_term] * taught / 3
+        return flops
+
+    def _lesson(self, params: Params, batch: Batch) -> Lesson:
+        assert self.teacher is not None
+        model, batch = self.teacher.model, self.teachers_batch(batch)
+        params = for_compute(params, model.dtype)
+        encoded: Any = model.apply(
+            {"params": params},
+            batch["input_ids"],
+            segment_ids=batch["segment_ids"],
+            method="encode",
+        )
+        hidden = self.at_targets(encoded.last_hidden_state, batch, self.first_term)
+        config = self._config
+        return Lesson(
+            predict(model, params, hidden), config.teacher_temperature, config.teacher_share
+        )

@@ -1,0 +1,66 @@
+"""Finds a run's teacher, and refuses one that cannot teach its student."""
+
+from flaxmodels.configs import ModelConfig
+from flaxmodels.configs.errors import UserError
+from flaxmodels.configs.run import REQUIRED, RunConfig
+from flaxmodels.convert.folders import open_folder
+from flaxmodels.loading.accounting import head_name
+from flaxmodels.models import Model, head_of, model_class
+from flaxmodels.tokenizer import Tokenizer
+from flaxmodels.train.described import described_config
+from flaxmodels.train.frozen import Frozen, read_config
+
+
+def frozen(source: str, student: Model) -> Frozen:
+    """The teacher, computing as the student does. Only its config is read."""
+    if source == REQUIRED:
+        raise UserError("Set objective.teacher to a checkpoint or, for a plan, to a preset.")
+    config = described_config(source)
+    _check_same_size(config, student.config)
+    module = model_class(config, head_name(student))
+    return Frozen(source, module(config, student.dtype, student.attention))
+
+
+def fitted_student(
+    config: RunConfig, student: ModelConfig, tokenizer: Tokenizer, head: str
+) -> ModelConfig:
+    """The student's config. A new one takes the size of the teacher's table, padding included."""
+    source = str(config.objective.teacher)
+    teacher, folder = read_config(source), open_folder(source)
+    # `load` would draw a missing head at random.
+    if head not in map(head_of, teacher.architectures):
+        found = ", ".join(teacher.architectures) or "no architectures"
+        raise UserError(f"The teacher needs a trained {head} head, but {source} has {found}.")
+    if teacher.is_causal != student.is_causal:
+        raise UserError(f"The teacher {source} needs is_causal={student.is_causal}.")
+    if config.data.length > teacher.max_position_embeddings:
+        raise UserError(
+            f"data.length={config.data.length} is above the teacher's max_position_embeddings, "
+            f"{teacher.max_position_embeddings}."
+        )
+    if folder.has("tokenizer.json"):
+        _check_same_tokens(source, Tokenizer.from_folder(folder), tokenizer)
+    if not (config.init or config.branch):
+        student = student.replace(vocab_size=max(teacher.vocab_size, len(tokenizer)))
+    _check_same_size(teacher, student)
+    return student
+
+
+def _check_same_size(teacher: ModelConfig, student: ModelConfig) -> None:
+    if teacher.vocab_size != student.vocab_size:
+        raise UserError(
+            f"The teacher's vocab_size is {teacher.vocab_size}, and the student's "
+            f"{student.vocab_size}. They must share one vocabulary."
+        )
+
+
+def _check_same_tokens(source: str, teachers: Tokenizer, students: Tokenizer) -> None:
+    theirs, ours = (
+        {index: token for token, index in each.get_vocab().items()} for each in (teachers, students)
+    )
+    if differing := [index for index in theirs | ours if theirs.get(index) != ours.get(index)]:
+        first = min(differing)
+        raise UserError(
+            f"The teacher {source} has another vocabulary: its id {first} is "
+            f"{theirs.get(first)!r}, and the student's {ours.get(first)!r}."
+        )
