@@ -1,0 +1,76 @@
+"""The rows that activations are measured on."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from etils import epath
+
+from flaxmodels.configs.errors import UserError
+from flaxmodels.loading import inputs
+from flaxmodels.loading.loaded_model import LoadedModel
+from flaxmodels.pipelines.progress import progress_bar
+from flaxmodels.sharding import batch_shards
+from flaxmodels.tokenizer import Tokenizer
+from flaxmodels.train.data import manifest
+from flaxmodels.train.data.files import READ_THREADS
+from flaxmodels.train.data.rows import Row, Rows
+from flaxmodels.train.data.sources import open_stores, source_to_tokenize
+from flaxmodels.train.data.tokenizing import tokenize
+from flaxmodels.train.prepare import special_tokens
+
+Location = str | os.PathLike[str]
+Data = Location | Sequence[Location] | np.ndarray
+
+_TOKENS_PER_DEVICE = 2048
+
+
+def calibration_rows(
+    loaded: LoadedModel,
+    data: Data,
+    rows: int,
+    length: int,
+    text_field: str,
+    rng: np.random.Generator,
+) -> Row:
+    """Up to `rows` rows [rows, time], drawn from all of the data and packed as in training."""
+    patterns = [data] if isinstance(data, str | os.PathLike) else data
+    if not all(isinstance(each, str | os.PathLike) for each in patterns):
+        ids = inputs.checked({"input_ids": data}, loaded.config, "none")["input_ids"]
+        return Row(np.asarray(ids, np.int32), np.ones(ids.shape, np.int32))
+    if loaded.tokenizer is None:
+        raise UserError("The model has no tokenizer to read text with. Give token ids as data.")
+    length = min(length, loaded.config.max_position_embeddings)
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(READ_THREADS) as pool:
+        patterns = [os.fspath(each) for each in patterns]
+        found = _packed(patterns, epath.Path(scratch), loaded.tokenizer, length, text_field)
+        chosen = rng.choice(len(found), min(rows, len(found)), replace=False).tolist()
+        return Row(*map(np.stack, zip(*pool.map(found.__getitem__, chosen), strict=True)))
+
+
+def _packed(
+    patterns: list[str], scratch: epath.Path, tokenizer: Tokenizer, length: int, text_field: str
+) -> Rows:
+    source = source_to_tokenize(patterns, scratch, scratch)
+    stores = source.stores
+    if source.documents:
+        made = tokenize(source.documents, scratch / "store", tokenizer, text_field=text_field)
+        stores = [*stores, epath.Path(f"{made.store}.bin")]
+    opened = open_stores(stores, manifest.fingerprint(tokenizer))
+    if not (rows := Rows(opened, length, special_tokens(tokenizer).bos_id, len(tokenizer))):
+        raise UserError(f"The calibration data has no text in it: {patterns}.")
+    return rows
+
+
+def batches(loaded: LoadedModel, rows: Row, progress: bool | None) -> Iterator[Row]:
+    """Batches of one shape, with rows of padding to fill the last."""
+    count, length = rows.input_ids.shape
+    shards = batch_shards(loaded.mesh) if loaded.mesh else 1
+    size = shards * max(min(_TOKENS_PER_DEVICE // length, -(-count // shards)), 1)
+    padded = [np.pad(x, [(0, -count % size), (0, 0)]) for x in rows]
+    with progress_bar(count, progress) as advance:
+        for first in range(0, count, size):
+            yield Row(*(x[first : first + size] for x in padded))
+            advance(min(size, count - first))
