@@ -78,6 +78,8 @@ def project(
     def columns(first: jax.Array | int, count: int) -> jax.Array:
         piece = jax.lax.dynamic_slice_in_dim(matrix, first, count, axis=int(not is_table))
         if rows > cpu_matmul.FEW_ROWS or inputs % _RUN:
+            if is_table:  # The right operand is repacked, so it should be the small one.
+                return matmul(jnp.dot, piece, flat.T, dtype, jnp.float32).T
             return matmul(product, flat, piece, dtype, jnp.float32)
         in_place = _times_table if is_table else _times_kernel
         return in_place(cpu_matmul.computed_once(flat), piece.astype(dtype).astype(jnp.float32))
@@ -88,7 +90,11 @@ def project(
 
 def _times_kernel(x: jax.Array, kernel: jax.Array) -> jax.Array:
     runs = x.reshape(len(x), -1, _RUN, 1).swapaxes(0, 1)
-    return cpu_matmul.fused_sum(runs * kernel.reshape(len(runs), 1, _RUN, -1), axis=2).sum(axis=0)
+    parts = cpu_matmul.fused_sum(runs * kernel.reshape(len(runs), 1, _RUN, -1), axis=2)
+    if len(x) > 1:
+        return parts.sum(axis=0)
+    # In jax 0.10 a plain sum draws the next projection's terms into the library with it.
+    return jnp.dot(jnp.ones(len(parts)), parts[:, 0], precision="highest")[None]
 
 
 def _times_table(x: jax.Array, table: jax.Array) -> jax.Array:

@@ -79,22 +79,27 @@ class LayerStack(nn.Module):
         # The cache is carried whole and updated in place: as a scan's output it would be copied.
         stores = {kind: each.cache.store for kind, each in contexts.items() if each.cache}
         types = self.layer_types
-        places = np.int32([types[:index].count(kind) for index, kind in enumerate(types)])
+        places = [(index, types[:index].count(kind)) for index, kind in enumerate(types)]
 
         def step(layer_type: str, carry: Any, inputs: Any) -> tuple[Any, Any]:
-            (x, stores), (params, rngs, place), context = carry, inputs, contexts[layer_type]
+            (x, stores), (own, rngs), context = carry, inputs, contexts[layer_type]
             if context.cache:
+                index, place = own
+                own = jax.tree.map(
+                    lambda x: jax.lax.dynamic_index_in_dim(x, index, 0, False), params
+                )
                 access = dataclasses.replace(context.cache, store=stores[layer_type], layer=place)
                 context = dataclasses.replace(context, cache=access)
-            (x, record), sown = layer.apply(
-                {"params": params}, x, context, rngs=rngs, mutable=mutable
-            )
+            (x, record), sown = layer.apply({"params": own}, x, context, rngs=rngs, mutable=mutable)
             if context.cache:
                 stores, record = stores | {layer_type: record.store}, record._replace(store=None)
             return (constrain(x, "batch", "time", None), stores), (record, sown.get(_SOWN, {}))
 
+        # A scan's inputs suit gradients, but inside the decode loop they are copied for each token.
+        # There, layers take their weights straight from the stack.
+        per_layer = tuple(np.array(places, np.uint32).T) if stores else params
         (x, stores), (records, sown) = scan_layers(
-            step, (x, stores), (params, rngs, places), types, self.unroll
+            step, (x, stores), (per_layer, rngs), types, self.unroll
         )
         for name, stacked in sown.items():
             self.put_variable(_SOWN, name, stacked)

@@ -99,7 +99,7 @@ class Encoder(Model):
         # a bfloat16 model.
         x = self.prepare(x.astype(jnp.float32), deterministic)
         x = first = constrain(x, "batch", "time", None)
-        contexts = self._contexts(
+        contexts = self.contexts(
             x.shape[1],
             attention_mask,
             position_ids,
@@ -172,7 +172,7 @@ class Encoder(Model):
             raise UserError(f"input_ids must be integers [batch, time], not {jax.typeof(ids)}.")
         return self.embed(ids)
 
-    def _contexts(
+    def contexts(
         self,
         length: int,
         attention_mask: ArrayLike | None,

@@ -100,7 +100,7 @@ def _layer(
 ) -> jax.Array:
     encoder = _encoder(model)
     flags = {"deterministic": True, "output_hidden_states": False, "output_attentions": False}
-    context = encoder._contexts(x.shape[1], mask, positions, None, **flags)[layer_type]
+    context = encoder.contexts(x.shape[1], mask, positions, None, **flags)[layer_type]
     layer = encoder.layers.new_layer(parent=None, **({"is_first": True} if is_first else {}))
     return layer.apply({"params": params}, x, context)[0]
 
