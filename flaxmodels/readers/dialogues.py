@@ -19,12 +19,16 @@ _COMPLETION = "completion output response answer"
 
 
 class Conversation(NamedTuple):
-    """`prompt` and `completion` are set too where the record is two plain texts."""
+    """`prompt` and `completion` are set too where the record is two plain texts.
+
+    Where it is two lists of messages, the first `prompt_turns` of `messages` are the prompt's.
+    """
 
     messages: Messages
     prompt: str | None
     completion: str | None
     place: str
+    prompt_turns: int = 0
 
 
 class Preference(NamedTuple):
@@ -57,8 +61,9 @@ def read_conversations(
                 texts = each.get("input") or "", each.get("output")
                 yield _exchange(row, *(row.as_text("instances", text) for text in texts))
         elif _are_messages(row.nested("prompt")) or _are_messages(row.nested("completion")):
-            messages = _messages(row, "prompt", "user") + _messages(row, "completion", "assistant")
-            yield Conversation(_with_system(row, messages), None, None, row.place)
+            prompt = _with_system(row, _messages(row, "prompt", "user"))
+            messages = prompt + _messages(row, "completion", "assistant")
+            yield Conversation(messages, None, None, row.place, len(prompt))
         else:
             detail = row.text("input") if row.get("input") else ""
             yield _exchange(row, detail, row.text("completion"))

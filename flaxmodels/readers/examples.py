@@ -97,8 +97,8 @@ def read_texts(
 def read_inputs(
     source: Source, layouts: Sequence[Layout], *, split: str | None = None, columns: Named = None
 ) -> Iterator[dict[str, str]]:
-    """Each record's texts by role, for a pipeline. A plain text file has one on each line."""
-    for row in read_rows(source, split, Columns(layouts, columns), "lines"):
+    """Each record's texts by role, for a pipeline."""
+    for row in read_rows(source, split, Columns(layouts, columns)):
         yield {role: row.text(role) for role in layouts[0] if role in row}
 
 

@@ -20,21 +20,24 @@ _BLOCK_BYTES = 4 << 20
 _MOST_CHAOS = {"utf_8": math.inf, "utf_16": math.inf, "utf_32": math.inf, "cp1252": 0.2}
 
 
-def read_lines(path: str | os.PathLike[str]) -> Iterator[str]:
-    """Every line of a file, without its line end. `-` is standard input."""
+def read_lines(path: str | os.PathLike[str], to_end: bool = False) -> Iterator[str]:
+    """Every line of a file, without its line end. `-` is standard input. See `decode_lines`."""
     if os.fspath(path) == "-":
-        yield from decode_lines(sys.stdin.buffer, "standard input")
+        yield from decode_lines(sys.stdin.buffer, "standard input", to_end)
         return
     try:
         file = epath.Path(path).expanduser().open("rb")
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror or 'No such file'}.") from error
     with file:
-        yield from decode_lines(file, os.fspath(path))
+        yield from decode_lines(file, os.fspath(path), to_end)
 
 
-def decode_lines(stream: IO[Any], name: str) -> Iterator[str]:
-    """Every line of a binary stream, without LF, CRLF or CR. Errors call the stream `name`."""
+def decode_lines(stream: IO[Any], name: str, to_end: bool = False) -> Iterator[str]:
+    """Every line of a binary stream, without LF, CRLF or CR. Errors call the stream `name`.
+
+    With `to_end` an empty line follows a final line end, so that joining them loses nothing.
+    """
     block = _first_block(stream)
     encoding = _encoding(block, name)
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
@@ -59,7 +62,7 @@ def decode_lines(stream: IO[Any], name: str) -> Iterator[str]:
             break
         lines_read += len(lines)
         block, for_first_block = stream.read(_BLOCK_BYTES), ""
-    if last := "".join(unfinished):
+    if (last := "".join(unfinished)) or to_end:
         yield last
 
 

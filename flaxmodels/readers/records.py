@@ -47,8 +47,8 @@ def file_rows(
 ) -> Iterator[Row]:
     """One file's records.
 
-    `plain_text` says what a file of no known format is: "document" for one text, "lines" for a
-    text on each line, "conll", or None for a mistake.
+    `plain_text` says what a file of no known format is: "document" for one text, "conll",
+    or None for a mistake.
     """
     for record in _records(path, columns, split, plain_text):
         yield Row(record, columns.find(tuple(record.fields), record.place))
@@ -58,17 +58,17 @@ def is_plain_text(path: epath.Path) -> bool:
     return _format(path)[0] not in _RECORDS
 
 
-def file_lines(path: epath.Path) -> Iterator[str]:
+def file_lines(path: epath.Path, to_end: bool = False) -> Iterator[str]:
     """Every line of a text file that may be compressed."""
     _, codec = _format(path)
     if not codec:
-        yield from read_lines(path)
+        yield from read_lines(path, to_end)
         return
     import pyarrow
 
     with path.open("rb") as file:
         try:
-            yield from decode_lines(pyarrow.CompressedInputStream(file, codec), str(path))
+            yield from decode_lines(pyarrow.CompressedInputStream(file, codec), str(path), to_end)
         except OSError as error:
             raise UserError(f"Cannot read {path} as {codec}: {error}") from error
 
@@ -98,9 +98,7 @@ def _records(
     if kind in _SEPARATORS:
         return table_records(lines, name, _SEPARATORS[kind], columns)
     if plain_text == "document":
-        return iter([Record({"text": "\n".join(lines)}, name)])
-    if plain_text == "lines":
-        return (Record({"text": line}, f"{name}, line {n}") for n, line in enumerate(lines, 1))
+        return iter([Record({"text": "\n".join(file_lines(path, to_end=True))}, name)])
     raise UserError(f"{path} is not named as {_FORMATS}: give it the ending of its format.")
 
 

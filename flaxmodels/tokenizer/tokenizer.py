@@ -1,5 +1,8 @@
 """The tokenizer: a tokenizer.json, and the settings that transformers keeps beside it."""
 
+import functools
+import itertools
+import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Self
@@ -12,6 +15,9 @@ from flaxmodels.configs.fields import Size, checked
 from flaxmodels.convert.folders import CONFIG, HUB_OPTIONS, Folder, as_path, json_bytes, open_folder
 from flaxmodels.convert.staging import staged_folder
 from flaxmodels.tokenizer.backend import Backend, TextOrPair, Truncation
+from flaxmodels.tokenizer.encoding import BatchEncoding, located_rows, padded
+from flaxmodels.tokenizer.frames import Frame, Tokens, kept_spans
+from flaxmodels.tokenizer.offsets import Spellings
 from flaxmodels.tokenizer.portable import portable
 
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
@@ -26,15 +32,6 @@ _SETTINGS = (
 _STRATEGIES = ("longest_first", "only_first", "only_second")
 # transformers writes 1e30 for a tokenizer without a limit.
 _NO_LIMIT = 10**18
-
-
-class BatchEncoding(dict[str, Any]):
-    """`input_ids` and `attention_mask`, by key or by attribute."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(name)
-        return self[name]
 
 
 class _SpecialToken:
@@ -174,6 +171,11 @@ class Tokenizer:
         return self._backend.size
 
     @property
+    def vocab_size(self) -> int:
+        """The size of the vocabulary without the tokens added to it. `len` counts those too."""
+        return len(self._backend.library.get_vocab(with_added_tokens=False))
+
+    @property
     def special_tokens_map(self) -> dict[str, str]:
         tokens = {f"{role}_token": getattr(self, f"{role}_token") for role in _ROLES}
         return {name: token for name, token in tokens.items() if token is not None}
@@ -207,14 +209,18 @@ class Tokenizer:
 
     def __call__(
         self,
-        text: str | Sequence[TextOrPair],
-        text_pair: str | Sequence[str] | None = None,
+        text: str | Sequence[TextOrPair] | Sequence[Sequence[str]],
+        text_pair: str | Sequence[str] | Sequence[Sequence[str]] | None = None,
         *,
         padding: bool | str = False,
         max_length: int | None = None,
         pad_to_multiple_of: int | None = None,
         padding_side: str | None = None,
         return_tensors: str | None = None,
+        is_split_into_words: bool = False,
+        return_offsets_mapping: bool = False,
+        return_overflowing_tokens: bool = False,
+        stride: int = 0,
         **options: Any,
     ) -> BatchEncoding:
         """Encodes a text, a pair, or a batch of either.
@@ -227,6 +233,10 @@ class Tokenizer:
             pad_to_multiple_of: rounds the padded length up.
             padding_side: "right" or "left"; by default the tokenizer's own.
             return_tensors: None for lists; "np" or "jax" for int32 arrays [batch, time].
+            is_split_into_words: each text is a list of words. The result then has `word_ids`.
+            return_offsets_mapping: adds each token's (start, end) in its text or word.
+            return_overflowing_tokens: what truncation would cut goes into further rows, each of
+                which repeats `stride` tokens, and `overflow_to_sample_mapping` tells their text.
             **options: `truncation`, `add_special_tokens` and `split_special_tokens`, as in
                 `encode_batch`.
         """
@@ -236,26 +246,32 @@ class Tokenizer:
         check_choice("padding_side", side, ("right", "left"))
         if max_length is not None and not padding:
             options.setdefault("truncation", True)
-        rows = self.encode_batch(_inputs(text, text_pair), max_length=max_length, **options)
+        if is_split_into_words:
+            inputs, is_batch = _word_inputs(text, text_pair)
+        else:
+            inputs, is_batch = _inputs(text, text_pair), not isinstance(text, str)
+        if is_split_into_words or return_offsets_mapping or return_overflowing_tokens:
+            overlap = stride if return_overflowing_tokens else None
+            columns = self._located(inputs, is_split_into_words, overlap, max_length, **options)
+            if not return_offsets_mapping:
+                del columns["offset_mapping"]
+        else:
+            columns = {"input_ids": self.encode_batch(inputs, max_length=max_length, **options)}
 
-        lengths = [len(row) for row in rows]
+        length = 0
         if padding not in (False, "do_not_pad"):
-            length = self._limit(max_length) if padding == "max_length" else max(lengths, default=0)
+            longest = max(map(len, columns["input_ids"]), default=0)
+            length = self._limit(max_length) if padding == "max_length" else longest
             length += -length % (pad_to_multiple_of or 1)
-            lengths = [max(length, own) for own in lengths]
             if self.pad_token_id is None:
                 raise UserError("Padding needs a pad token: set tokenizer.pad_token.")
-        fill = self.pad_token_id
-        pairs = list(zip(rows, lengths, strict=True))
-        batch = {
-            "input_ids": [_padded(row, n, fill, side) for row, n in pairs],
-            "attention_mask": [_padded([1] * len(row), n, 0, side) for row, n in pairs],
-        }
-        if return_tensors:
-            return BatchEncoding({key: _array(rows, return_tensors) for key, rows in batch.items()})
-        if isinstance(text, str):
-            return BatchEncoding({key: rows[0] for key, rows in batch.items()})
-        return BatchEncoding(batch)
+        columns = padded(columns, length, self.pad_token_id, side)
+        return BatchEncoding.of(columns, return_tensors, is_batch or return_overflowing_tokens)
+
+    def tokenize(self, text: str, text_pair: str | None = None, **options: Any) -> list[str]:
+        """The tokens as the vocabulary spells them, by default without special ones."""
+        ids = self.encode(text, text_pair, **{"add_special_tokens": False, **options})
+        return self.convert_ids_to_tokens(ids)
 
     def encode(self, text: str, text_pair: str | None = None, **options: Any) -> list[int]:
         """The ids of one text or pair, under the options of `encode_batch`."""
@@ -281,11 +297,7 @@ class Tokenizer:
             truncation: True or "longest_first", "only_first" or "only_second".
             max_length: what truncation keeps, special tokens included.
         """
-        check_choice("truncation", truncation, (False, True, *_STRATEGIES, "do_not_truncate"))
-        cut = None
-        if truncation not in (False, "do_not_truncate"):
-            strategy = truncation if isinstance(truncation, str) else "longest_first"
-            cut = Truncation(self._limit(max_length), strategy, self.truncation_side)
+        cut = self._truncation(truncation, max_length)
         if split_special_tokens is None:
             split_special_tokens = self.split_special_tokens
         try:
@@ -299,6 +311,56 @@ class Tokenizer:
         if cut and any(len(row) > cut.max_length for row in rows):
             raise UserError(f"max_length={cut.max_length} leaves no room for the special tokens.")
         return rows
+
+    def locate(self, texts: Sequence[str], **options: Any) -> list[Tokens]:
+        """Each text's tokens with their offsets, which take in a token's leading space."""
+        rows = self.encode_batch(texts, add_special_tokens=False, **options)
+        pairs = zip(texts, rows, strict=True)
+        return [Tokens(ids, self._spellings.offsets(text, ids)) for text, ids in pairs]
+
+    def locate_words(self, sentences: Sequence[Sequence[str]], **options: Any) -> list[Tokens]:
+        """As `locate`, for texts that are split into words. Each word is encoded alone."""
+        for number, sentence in enumerate(sentences, 1):
+            if isinstance(sentence, str):
+                raise UserError(f"Text {number} must be a list of words, not a string.")
+            for word in sentence:
+                check_text(word, f"A word of text {number}")
+        distinct = list(dict.fromkeys(itertools.chain.from_iterable(sentences)))
+        known = dict(zip(distinct, self.locate(distinct, **options), strict=True))
+
+        def joined(words: list[Tokens]) -> Tokens:
+            offsets = np.concatenate([np.zeros((0, 2), int), *(word.offsets for word in words)])
+            owners = np.repeat(np.arange(len(words)), [len(word.ids) for word in words] or 0)
+            return Tokens([number for word in words for number in word.ids], offsets, owners)
+
+        return [joined([known[word] for word in sentence]) for sentence in sentences]
+
+    def frame(self, pair: bool = False) -> Frame:
+        """The special tokens that encoding puts around one text, or around a pair."""
+        return self._frames[pair]
+
+    def truncated(self, text: TextOrPair, ids: list[int], max_length: int) -> list[int]:
+        """What truncation leaves of `ids`, the whole encoding of `text`."""
+        if not isinstance(text, str):  # The ids do not tell where the first of a pair ends.
+            return self.encode_batch([text], truncation=True, max_length=max_length)[0]
+        frame = self.frame()
+        body = ids[len(frame.before) : len(ids) - len(frame.after)]
+        (kept,) = kept_spans([len(body)], frame, self._truncation(True, max_length))
+        return frame.around(body[kept])
+
+    def with_prefix_space(self) -> Self:
+        """A tokenizer that encodes a word alone as it does after a space in running text."""
+        apart, together = self.locate_words([["a", "a"]])[0].ids, self.locate(["a a"])[0].ids
+        if apart == together:
+            return self
+        spec = json.loads(portable(self.definition))
+        changes: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
+        if (spec.get("pre_tokenizer") or {}).get("type") == "ByteLevel":
+            spec["pre_tokenizer"]["add_prefix_space"] = changes["add_prefix_space"] = True
+        else:  # There the flag would put a space before each piece, such as a digit.
+            steps = [{"type": "Prepend", "prepend": " "}, spec.get("normalizer")]
+            spec["normalizer"] = {"type": "Sequence", "normalizers": list(filter(None, steps))}
+        return type(self)(json.dumps(spec, ensure_ascii=False), **self.config | changes)
 
     def decode(self, token_ids: Any, skip_special_tokens: bool = False) -> Any:
         """The text of an id or a row of ids; for a batch of rows, a list of texts."""
@@ -361,6 +423,45 @@ class Tokenizer:
         )
         return encoded if return_dict else encoded.input_ids
 
+    @functools.cached_property
+    def _spellings(self) -> Spellings:
+        return Spellings(self.definition, self.get_vocab())
+
+    @functools.cached_property
+    def _frames(self) -> tuple[Frame, Frame]:
+        def found(*probes: TextOrPair) -> Frame:
+            special, *filled = self.encode_batch(probes)
+            first, second = (len(os.path.commonprefix([special, ids])) for ids in filled)  # noqa: RUF071
+            return Frame(special[:first], special[first:second], special[second:])
+
+        return found("", "a", "a"), found(("", ""), ("a", ""), ("", "a"))
+
+    def _located(
+        self,
+        inputs: list[Any],
+        in_words: bool,
+        stride: int | None,
+        max_length: int | None,
+        truncation: bool | str = False,
+        add_special_tokens: bool = True,
+        **options: Any,
+    ) -> dict[str, list[Any]]:
+        groups = [item if isinstance(item, tuple) else (item,) for item in inputs]
+        locate: Any = self.locate_words if in_words else self.locate
+        tokens = iter(locate([text for group in groups for text in group], **options))
+        frames = [
+            self.frame(pair) if add_special_tokens else Frame([], [], []) for pair in (False, True)
+        ]
+        framed = [([next(tokens) for _ in group], frames[len(group) > 1]) for group in groups]
+        return located_rows(framed, self._truncation(truncation, max_length), stride)
+
+    def _truncation(self, truncation: bool | str, max_length: int | None) -> Truncation | None:
+        check_choice("truncation", truncation, (False, True, *_STRATEGIES, "do_not_truncate"))
+        if truncation in (False, "do_not_truncate"):
+            return None
+        strategy = truncation if isinstance(truncation, str) else "longest_first"
+        return Truncation(self._limit(max_length), strategy, self.truncation_side)
+
     def _check_known(self, name: str, token: Any) -> None:
         if not isinstance(token, str) or self.convert_tokens_to_ids(token) is None:
             raise UserError(f"The {name} {token!r} is not in the tokenizer's vocabulary.")
@@ -388,6 +489,18 @@ def _inputs(text: Any, text_pair: Any) -> list[Any]:
     return list(zip(texts, text_pair, strict=True))
 
 
+def _word_inputs(text: Any, text_pair: Any) -> tuple[list[Any], bool]:
+    """Lists of words, or pairs of them, and whether they came as a batch."""
+    if not isinstance(text, list | tuple):
+        raise UserError("With is_split_into_words, a text is a list of words.")
+    is_batch = bool(text) and not isinstance(text[0], str)
+    if not is_batch:
+        text, text_pair = [text], None if text_pair is None else [text_pair]
+    if text_pair is None:
+        return [list(words) if isinstance(words, tuple) else words for words in text], is_batch
+    return _inputs(text, text_pair), is_batch
+
+
 def check_text(text: Any, name: str) -> None:
     """Refuses what no tokenizer can encode. The message starts with `name`."""
     if not isinstance(text, str):
@@ -396,19 +509,3 @@ def check_text(text: Any, name: str) -> None:
         text.encode()
     except UnicodeEncodeError as error:
         raise UserError(f"{name} is not valid Unicode: {error.reason}.") from None
-
-
-def _padded(row: list[int], length: int, fill: Any, side: str) -> list[int]:
-    padding = [fill] * (length - len(row))
-    return row + padding if side == "right" else padding + row
-
-
-def _array(rows: list[list[int]], kind: str) -> Any:
-    if len({len(row) for row in rows}) > 1:
-        raise UserError("The texts differ in length: pass padding=True, or truncate them.")
-    array = np.array(rows, np.int32)
-    if kind == "np":
-        return array
-    import jax.numpy as jnp
-
-    return jnp.asarray(array)

@@ -250,6 +250,12 @@ def test_preferences_in_each_layout(saved, record):
     assert list(found.prompt + found.rejected) == said("Is it?", " Yeah")
 
 
+def test_a_plain_file_is_one_text_with_its_last_line_end(saved):
+    for end in ("", "\n"):
+        path = saved("a.txt", f"\ufeffa\n\nb{end}".replace("\n", "\r\n"))
+        assert [each.text for each in readers.read_texts(path)] == [f"a\n\nb{end}"]
+
+
 def test_pairs_with_negatives(saved):
     listed = saved("a.jsonl", json_lines({"query": "q", "pos": ["a", "b"], "neg": ["x", "y"]}))
     assert [each[:3] for each in readers.read_pairs(listed)] == [

@@ -96,3 +96,44 @@ def test_chat_templates():
         expected = theirs.apply_chat_template(chats, **options)
         expected = expected if isinstance(expected, str) else dict(expected)
         assert ours.apply_chat_template(chats, **options) == expected
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"padding": True, "padding_side": "left", "add_special_tokens": False},
+        {"max_length": 9, "truncation": True},
+        {"max_length": 10, "truncation": True},
+        {"max_length": 16, "truncation": "only_second", "stride": 2, "padding": True},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("in_words", [False, True])
+def test_offsets_words_and_overflow(pair, options, in_words):
+    ours, theirs = pair
+    firsts = ["the sky is", "a, b", "is it a sky"]
+    seconds = ["a rose is a rose, is a rose is a rose is the rose is a rose.", "the sky is", "it"]
+    options = options | {"is_split_into_words": in_words, "return_offsets_mapping": True}
+    options["return_overflowing_tokens"] = "stride" in options
+    if in_words:
+        firsts, seconds = ([text.split() for text in texts] for texts in (firsts, seconds))
+    for inputs in [(firsts, seconds), (firsts[0], seconds[0]), (firsts,)]:
+        found, expected = ours(*inputs, **options), theirs(*inputs, **options)
+        assert found == {key: expected[key] for key in expected if key != "token_type_ids"}
+        for row in range(len(expected.encodings)):
+            assert found.sequence_ids(row) == expected.sequence_ids(row)
+            assert not in_words or found.word_ids(row) == expected.word_ids(row)
+
+
+def test_tokenize_and_vocab_size(pair):
+    ours, theirs = pair
+    assert ours.tokenize(TEXTS[2]) == theirs.tokenize(TEXTS[2])
+    assert ours.vocab_size == theirs.vocab_size
+
+
+def test_transformers_loads_the_prefix_space(pair, tmp_path):
+    spaced, words = pair[0].with_prefix_space(), ["the", "sky"]
+    spaced.save(tmp_path / "spaced")
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "spaced")
+    assert theirs(words, is_split_into_words=True).input_ids == pair[1](" the sky").input_ids

@@ -1,0 +1,1 @@
+"""Classes, tags and answers as the heads' targets, and back: for pipelines, scores and training."""

@@ -1,0 +1,128 @@
+"""The labels of texts: what kind of problem they pose, and their place among a model's classes."""
+
+import logging
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from flaxmodels.configs import ModelConfig
+from flaxmodels.configs.errors import UserError
+from flaxmodels.readers import Labelled
+from flaxmodels.readers.values import ClassName, Label
+
+SINGLE, MULTIPLE, REGRESSION = (
+    "single_label_classification",
+    "multi_label_classification",
+    "regression",
+)
+
+logger = logging.getLogger(__name__)
+
+
+class Classes:
+    """Finds a label among a model's: by name in any letter case, or else by number."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        self.names = [str(name) for name in config.id2label.values()]
+        numbered = list(enumerate(self.names))
+        self._ids = {name.casefold(): n for n, name in numbered} | {name: n for n, name in numbered}
+        # Where the classes are called 1 to 5, the label 0 is none of them.
+        self._takes_numbers = not any(name.isdigit() for name in self.names)
+
+    def get(self, label: Label) -> int | None:
+        if isinstance(label, float) and label.is_integer():
+            label = int(label)
+        found = self._ids.get(str(label), self._ids.get(str(label).casefold()))
+        number = label.number if isinstance(label, ClassName) else label
+        if found is None and self._takes_numbers and number in range(len(self.names)):
+            return int(number)
+        return found
+
+    def find(self, label: Label, place: str) -> int:
+        if (found := self.get(label)) is None:
+            raise UserError(
+                f"{place}: the label {label!r} is none of the model's {len(self.names)} "
+                f"({_some(self.names)}), which id2label in its config.json names."
+            )
+        return found
+
+
+def problem_type(config: ModelConfig) -> str:
+    return config.problem_type or (REGRESSION if config.num_labels == 1 else SINGLE)
+
+
+def class_targets(records: Sequence[Labelled], config: ModelConfig) -> np.ndarray:
+    """Class ids [records], or float32 [records, labels] for several labels or for regression."""
+    problem, classes, count = problem_type(config), Classes(config), config.num_labels
+    if problem == SINGLE:
+        for record in records:
+            if isinstance(record.label, tuple):
+                raise UserError(f"{record.place}: the model gives one label, not a list of them.")
+        return np.array([classes.find(r.label, r.place) for r in records], np.int32)  # type: ignore[arg-type]
+    targets = np.zeros((len(records), count), np.float32)
+    lists = [_listed(record) for record in records]
+    are_flags = _flag_count(lists) == count and None in (classes.get("0"), classes.get("1"))
+    for target, labels, record in zip(targets, lists, records, strict=True):
+        if problem == MULTIPLE and not are_flags:
+            target[[classes.find(label, record.place) for label in labels]] = 1
+        elif len(labels) == count and not any(isinstance(label, str) for label in labels):
+            target[:] = labels
+        else:
+            raise UserError(f"{record.place}: regression needs {count} number(s), not {labels}.")
+    return targets
+
+
+def with_classes_of(
+    records: Sequence[Labelled], config: ModelConfig, names: Sequence[str], asked: str | None
+) -> ModelConfig:
+    """The config of a head for these records, under any `names` and problem type `asked` for."""
+    lists = [_listed(record) for record in records]
+    labels = [label for each in lists for label in each]
+    has_lists = any(isinstance(record.label, tuple) for record in records)
+    has_fractions = any(isinstance(label, float) and label % 1 for label in labels)
+    problem = asked or (REGRESSION if has_fractions else MULTIPLE if has_lists else SINGLE)
+    config = config.replace(problem_type=None)
+    count = {REGRESSION: len(lists[0]), MULTIPLE: _flag_count(lists)}.get(problem)
+    if count and not names:
+        config = config.replace(num_labels=count)
+    else:
+        config = with_labels(labels, config, names)
+    logger.info(f"The task is {problem}, of {_some([str(n) for n in config.id2label.values()])}.")
+    return config.replace(problem_type=problem)
+
+
+def with_labels(labels: Iterable[Label], config: ModelConfig, names: Sequence[str]) -> ModelConfig:
+    """The config with a class for each label, or with these `names`.
+
+    A trained head that has all the labels keeps its classes and their order.
+    """
+    if names:
+        return config.replace(id2label=dict(enumerate(names)))
+    distinct = {int(x) if isinstance(x, float) and x.is_integer() else x for x in labels}
+    classes = Classes(config)
+    is_same = len(distinct) == config.num_labels or {*map(str, distinct)} <= {*classes.names}
+    if is_same and classes.names[0] != "LABEL_0" and None not in map(classes.get, distinct):
+        return config
+    if len(distinct) < 2:
+        raise UserError(f"Training needs two labels or more, and the data has {list(distinct)}.")
+
+    def order(label: Label) -> tuple[float, str]:
+        number = getattr(label, "number", np.inf) if isinstance(label, str) else label
+        return number, str(label)
+
+    return config.replace(id2label=dict(enumerate(map(str, sorted(distinct, key=order)))))
+
+
+def _listed(record: Labelled) -> tuple[Label, ...]:
+    return record.label if isinstance(record.label, tuple) else (record.label,)
+
+
+def _flag_count(lists: Sequence[tuple[Label, ...]]) -> int:
+    """The number of classes, if each list has a 0 or 1 for each; otherwise 0."""
+    sizes = {len(labels) for labels in lists}
+    are_flags = len(sizes) == 1 and all(label in (0, 1) for labels in lists for label in labels)
+    return max(sizes) if are_flags and max(sizes) > 1 else 0
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
