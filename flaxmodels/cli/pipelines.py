@@ -107,14 +107,17 @@ def embed(
 
 
 def _pipeline(task: str, model: str, dtype: str | None, revision: str | None) -> Any:
-    """The pipeline, with a copy of the model on each device of this machine."""
+    return fm.pipeline(task, model, dtype=dtype, revision=revision, mesh=replicas())
+
+
+def replicas() -> Any:
+    """A mesh with a copy of the model on each device of this machine, if it has several."""
     import jax
 
     from flaxmodels.sharding import make_mesh
 
     devices = jax.local_devices()
-    mesh = make_mesh(fsdp=1, devices=devices) if len(devices) > 1 else None
-    return fm.pipeline(task, model, dtype=dtype, revision=revision, mesh=mesh)
+    return make_mesh(fsdp=1, devices=devices) if len(devices) > 1 else None
 
 
 def _inputs(texts: list[str] | None, file: str | None) -> Iterable[str]:

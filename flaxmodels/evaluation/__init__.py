@@ -14,6 +14,9 @@ from flaxmodels.configs.errors import UserError, check_choice
 from flaxmodels.convert.stored import DTYPES
 from flaxmodels.evaluation import provenance
 from flaxmodels.evaluation.language_modelling import MaskedLoss, Perplexity
+from flaxmodels.evaluation.classification import Classification
+from flaxmodels.evaluation.ner import NamedEntities
+from flaxmodels.evaluation.qa import QuestionAnswering
 from flaxmodels.evaluation.retrieval import Retrieval
 from flaxmodels.evaluation.similarity import Similarity
 from flaxmodels.evaluation.task import Data, Task, loaded
@@ -25,6 +28,9 @@ __all__ = ["evaluate"]
 TASKS: dict[str, type[Task]] = {
     "perplexity": Perplexity,
     "mlm": MaskedLoss,
+    "classification": Classification,
+    "ner": NamedEntities,
+    "qa": QuestionAnswering,
     "retrieval": Retrieval,
     "similarity": Similarity,
 }

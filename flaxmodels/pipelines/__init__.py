@@ -11,13 +11,19 @@ from flaxmodels.pipelines.base import Pipeline
 from flaxmodels.pipelines.embedding import EmbeddingPipeline
 from flaxmodels.pipelines.feature_extraction import FeatureExtractionPipeline
 from flaxmodels.pipelines.fill_mask import FillMaskPipeline
+from flaxmodels.pipelines.question_answering import QuestionAnsweringPipeline
+from flaxmodels.pipelines.text_classification import TextClassificationPipeline
 from flaxmodels.pipelines.text_generation import TextGenerationPipeline
+from flaxmodels.pipelines.token_classification import TokenClassificationPipeline
 
 __all__ = [
     "EmbeddingPipeline",
     "FeatureExtractionPipeline",
     "FillMaskPipeline",
+    "QuestionAnsweringPipeline",
+    "TextClassificationPipeline",
     "TextGenerationPipeline",
+    "TokenClassificationPipeline",
     "pipeline",
 ]
 
@@ -25,7 +31,13 @@ TASKS: dict[str, type[Pipeline]] = {
     "fill-mask": FillMaskPipeline,
     "feature-extraction": FeatureExtractionPipeline,
     "embedding": EmbeddingPipeline,
+    "text-classification": TextClassificationPipeline,
+    "token-classification": TokenClassificationPipeline,
+    "question-answering": QuestionAnsweringPipeline,
     "text-generation": TextGenerationPipeline,
+    # transformers' other names.
+    "sentiment-analysis": TextClassificationPipeline,
+    "ner": TokenClassificationPipeline,
 }
 
 
@@ -35,7 +47,7 @@ def pipeline(
     """The pipeline for a task.
 
     Args:
-        task: "fill-mask", "feature-extraction", "embedding" or "text-generation".
+        task: one of `TASKS`, such as "fill-mask" or "text-classification".
         model: a loaded model, or whatever `load` takes.
         batch_tokens: tokens in a batch, over all devices; by default what suits the platform.
         **options: defaults for the pipeline's calls, such as `top_k`, and the keywords of `load`,

@@ -2,23 +2,27 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
+import numpy as np
 
 from flaxmodels import loading, sharding
 from flaxmodels.configs.errors import UserError, check_choice
 from flaxmodels.inference import jit_inference
 from flaxmodels.loading.inputs import max_length
+from flaxmodels.loading.loaded_model import to_host
 from flaxmodels.loading.loader import Source
 from flaxmodels.models import Model
 from flaxmodels.models.heads import TaskModel
 from flaxmodels.pipelines.packing import Batch, pack
 from flaxmodels.pipelines.progress import progress_bar
+from flaxmodels.tokenizer.backend import TextOrPair
 from flaxmodels.tokenizer.tokenizer import check_text
 
 logger = logging.getLogger(__name__)
@@ -31,28 +35,47 @@ _CHARACTERS_PER_TOKEN = 4
 _BATCHES_IN_FLIGHT = 2
 
 
+# Starts a batch on the devices. What it returns waits, and gives a result for each of its places.
+Launch = Callable[[Batch], Callable[[], Iterable[Any]]]
+
+
+class Encoded(NamedTuple):
+    """The rows of ids that one input becomes, and what is needed to make sense of their results."""
+
+    rows: Sequence[list[int]]
+    note: Any = None
+
+
+def as_text(text: Any, name: str) -> str:
+    check_text(text, name)
+    return text
+
+
 @dataclasses.dataclass
 class Job:
-    """What one call does to its texts.
+    """What one call does to its texts, where each is one row.
 
     Attributes:
-        launch: starts a batch on the devices. What it returns waits for the batch, and gives a
-            result for each of its places.
+        launch: see `Launch`.
         limit: the most tokens in a text.
         truncation: whether a longer text is cut, with a warning, and not refused.
         prepare: rewrites a text before it is tokenized.
         check: raises for the ids of a text that cannot be run; it also gets the text's number.
+        read: checks an input, which errors call by the given name, and gives its text or pair.
+        cut: how many texts have been cut so far.
     """
 
-    launch: Callable[[Batch], Callable[[], Iterable[Any]]]
+    launch: Launch
     limit: int
     truncation: bool
-    prepare: Callable[[str], str] = str
+    prepare: Callable[[Any], TextOrPair] = lambda text: text
     check: Callable[[list[int], int], None] | None = None
+    read: Callable[[Any, str], TextOrPair] = as_text
+    cut: int = 0
 
 
 class Pipeline:
-    """A task over a loaded model. A subclass's `stream` builds a `Job` and hands it to `_run`."""
+    """A task over a loaded model. A subclass's `stream` calls `_run`, or `_run_encoded`."""
 
     # The head that the checkpoint must have; None if the task reads the encoder's output.
     head: ClassVar[str | None] = None
@@ -87,85 +110,151 @@ class Pipeline:
             raise UserError(f"max_length must be from 1 to {most} for this model, not {asked}.")
         return asked or min(default or most, most)
 
-    def _run(self, texts: Iterable[str], job: Job, progress: bool | None) -> Iterator[Any]:
-        """Each text's result, in order. The host prepares a batch while the last one runs."""
-        if isinstance(texts, str | bytes | dict) or not isinstance(texts, Iterable):
-            raise UserError(f"Expected texts, such as a list, not a {type(texts).__name__}.")
+    def _run(self, texts: Iterable[Any], job: Job, progress: bool | None) -> Iterator[Any]:
+        """Each text's result, in order."""
         check_choice("truncation", job.truncation, (False, True))
-        running: collections.deque[tuple[list[int], Callable[[], Any]]] = collections.deque()
-        finished: dict[int, Any] = {}
-        due = 0
-        with progress_bar(len(texts) if isinstance(texts, Sized) else None, progress) as advance:
-            for item in itertools.chain(self._batches(texts, job), [None]):
-                if item is not None:
-                    first, batch = item
-                    with self.model.under_mesh():
-                        wait = job.launch(batch)
-                    running.append(([first + place.text for place in batch.places], wait))
-                while len(running) > (_BATCHES_IN_FLIGHT - 1 if item else 0):
-                    indices, wait = running.popleft()
-                    finished.update(zip(indices, wait(), strict=True))
-                    advance(len(indices))
-                    while due in finished:
-                        yield finished.pop(due)
-                        due += 1
 
-    def _batches(self, texts: Iterable[str], job: Job) -> Iterator[tuple[int, Batch]]:
-        """Each batch, with the index of its window's first text. The next window is tokenized."""
+        def tokenize(window: list[Any], first: int) -> list[Encoded]:
+            return [Encoded([row]) for row in self._tokenize(window, first, job)]
+
+        for _, (result,) in self._run_encoded(texts, job.read, tokenize, job.launch, progress):
+            yield result
+        if job.cut > 1:
+            logger.warning(f"In all, {job.cut} texts were cut to {job.limit} tokens.")
+
+    def _run_encoded(
+        self,
+        inputs: Iterable[Any],
+        read: Callable[[Any, str], Any],
+        tokenize: Callable[[list[Any], int], list[Encoded]],
+        launch: Launch,
+        progress: bool | None,
+    ) -> Iterator[tuple[Any, list[Any]]]:
+        """Each input's note and the results of its rows, in order.
+
+        `read` is as in `Job`. `tokenize` takes a run of what it gave, and the first one's index.
+        """
+        if isinstance(inputs, str | bytes | dict) or not isinstance(inputs, Iterable):
+            raise UserError(f"Expected texts, such as a list, not a {type(inputs).__name__}.")
+        total = len(inputs) if isinstance(inputs, Sized) else None
+        checked = (read(item, f"Text {number}") for number, item in enumerate(inputs, 1))
+        for_rows, for_notes = _twice(self._encoded_windows(checked, tokenize))
+        with progress_bar(total, progress) as advance:
+            results = self._results(self._batches(for_rows), launch, advance)
+            for window, _ in for_notes:
+                for rows, note in window:
+                    yield note, [next(results) for _ in rows]
+
+    def _encoded_windows(
+        self, inputs: Iterable[Any], tokenize: Callable[[list[Any], int], list[Encoded]]
+    ) -> Iterator[tuple[list[Encoded], bool]]:
+        """Each window, and whether it is the only one. Meanwhile the next is tokenized."""
         with ThreadPoolExecutor(1, "tokenizer") as worker:
             windows = (
-                (first, worker.submit(self._tokenize, window, first, job))
-                for first, window in _windows(texts, self.batch_tokens)
+                (first, worker.submit(tokenize, window, first))
+                for first, window in _windows(inputs, self.batch_tokens)
             )
             following = next(windows, None)
             while following:
-                (first, ids), following = following, next(windows, None)
-                alone = first == 0 and following is None
-                for batch in pack(ids.result(), self.batch_tokens, self._shards, alone):
-                    yield first, batch
+                (first, encoded), following = following, next(windows, None)
+                self._check_ids(encoded.result(), first)
+                yield encoded.result(), first == 0 and following is None
 
-    def _tokenize(self, texts: list[str], first: int, job: Job) -> list[list[int]]:
+    def _batches(
+        self, windows: Iterable[tuple[list[Encoded], bool]]
+    ) -> Iterator[tuple[Batch, int, int]]:
+        """Each batch, the index of its window's first row, and how many inputs start in it."""
+        first = 0
+        for window, alone in windows:
+            rows = [row for each in window for row in each.rows]
+            starts = [not part for each in window for part in range(len(each.rows))]
+            for batch in pack(rows, self.batch_tokens, self._shards, alone):
+                yield batch, first, sum(starts[place.text] for place in batch.places)
+            first += len(rows)
+
+    def _results(
+        self,
+        batches: Iterable[tuple[Batch, int, int]],
+        launch: Launch,
+        advance: Callable[[int], None],
+    ) -> Iterator[Any]:
+        """Each row's result, in order. The host prepares a batch while the last one runs."""
+        running: collections.deque[tuple[list[int], int, Any]] = collections.deque()
+        finished: dict[int, Any] = {}
+        due = 0
+        for item in itertools.chain(batches, [None]):
+            if item is not None:
+                batch, first, count = item
+                with self.model.under_mesh():
+                    wait = launch(batch)
+                running.append(([first + place.text for place in batch.places], count, wait))
+            while len(running) > (_BATCHES_IN_FLIGHT - 1 if item else 0):
+                indices, count, wait = running.popleft()
+                finished.update(zip(indices, wait(), strict=True))
+                advance(count)
+                while due in finished:
+                    yield finished.pop(due)
+                    due += 1
+
+    def _tokenize(self, texts: list[Any], first: int, job: Job) -> list[list[int]]:
         texts = [job.prepare(text) for text in texts]
         rows = self.tokenizer.encode_batch(texts)
-        if long := [index for index, row in enumerate(rows) if len(row) > job.limit]:
-            example = f"Text {first + long[0] + 1} has {len(rows[long[0]])} tokens"
-            if not job.truncation:
-                raise UserError(
-                    f"{example}, and the limit is {job.limit}. Split it, or let it be cut with "
-                    "truncation=True (--truncate)."
-                )
-            others = f", as are {len(long) - 1} more texts" if len(long) > 1 else ""
-            logger.warning(f"{example} and is cut to {job.limit}{others}.")
-            cut = self.tokenizer.encode_batch(
-                [texts[index] for index in long], truncation=True, max_length=job.limit
-            )
-            for index, row in zip(long, cut, strict=True):
-                rows[index] = row
-        vocabulary = self.model.config.vocab_size
-        for number, row in enumerate(rows, first + 1):
-            if not row:
-                raise UserError(f"Text {number} has no tokens.")
-            if len(self.tokenizer) > vocabulary and max(row) >= vocabulary:
-                raise UserError(
-                    f"Text {number} has token {max(row)}, but the model knows only {vocabulary}. "
-                    "The tokenizer is another model's."
-                )
-            if job.check:
-                job.check(row, number)
+        for index, row in enumerate(rows):
+            if len(row) > job.limit:
+                example = f"Text {first + index + 1} has {len(row)} tokens"
+                if not job.truncation:
+                    raise UserError(
+                        f"{example}, and the limit is {job.limit}. Split it, or let it be cut with "
+                        "truncation=True (--truncate)."
+                    )
+                if not job.cut:
+                    logger.warning(f"{example} and is cut to {job.limit}.")
+                job.cut += 1
+                rows[index] = self.tokenizer.truncated(texts[index], row, job.limit)
+            if job.check and rows[index]:
+                job.check(rows[index], first + index + 1)
         return rows
 
+    def _check_ids(self, window: list[Encoded], first: int) -> None:
+        vocabulary = self.model.config.vocab_size
+        may_exceed = len(self.tokenizer) > vocabulary
+        for number, (rows, _) in enumerate(window, first + 1):
+            if not all(rows):
+                raise UserError(f"Text {number} has no tokens.")
+            if may_exceed and (most := max(map(max, rows), default=0)) >= vocabulary:
+                raise UserError(
+                    f"Text {number} has token {most}, but the model knows only {vocabulary}. "
+                    "The tokenizer is another model's."
+                )
 
-def _windows(texts: Iterable[str], batch_tokens: int) -> Iterator[tuple[int, list[str]]]:
-    """Runs of texts, each with the index of its first."""
-    window: list[str] = []
+
+def _twice(items: Iterator[Any]) -> tuple[Iterator[Any], Iterator[Any]]:
+    """As `itertools.tee`, which would hold on to dozens of items that both have passed."""
+    queues: list[collections.deque[Any]] = [collections.deque(), collections.deque()]
+
+    def copy(own: collections.deque[Any]) -> Iterator[Any]:
+        while True:
+            for item in itertools.islice(items, 0 if own else 1):
+                for queue in queues:
+                    queue.append(item)
+            if not own:
+                return
+            yield own.popleft()
+
+    return copy(queues[0]), copy(queues[1])
+
+
+def _windows(inputs: Iterable[Any], batch_tokens: int) -> Iterator[tuple[int, list[Any]]]:
+    """Runs of inputs, which are texts or sequences of texts, each with the index of its first."""
+    window: list[Any] = []
     first = tokens = 0
-    for index, text in enumerate(texts):
-        check_text(text, f"Text {index + 1}")
+    for index, item in enumerate(inputs):
         if tokens >= _WINDOW_BATCHES * batch_tokens:
             yield first, window
             window, first, tokens = [], index, 0
-        window.append(text)
-        tokens += len(text) // _CHARACTERS_PER_TOKEN + 2
+        window.append(item)
+        characters = len(item) if isinstance(item, str) else sum(map(len, item))
+        tokens += characters // _CHARACTERS_PER_TOKEN + 2
     if window:
         yield first, window
 
@@ -178,3 +267,21 @@ def encode(model: Model, params: Any, input_ids: jax.Array, segment_ids: jax.Arr
 
 
 compiled_encode = jit_inference(encode, static_argnums=0)
+
+
+def token_logits(pipeline: Pipeline, batch: Batch) -> Callable[[], list[np.ndarray]]:
+    """A `Launch` that gives each row's float32 logits [tokens, classes]."""
+    model = pipeline.model
+    logits = _token_logits(model.model, model.params, batch.input_ids, batch.segment_ids)
+
+    def wait() -> list[np.ndarray]:
+        found = to_host(logits)
+        return [found[at.row, at.start : at.stop] for at in batch.places]
+
+    return wait
+
+
+@functools.partial(jit_inference, static_argnums=0)
+def _token_logits(model: Model, params: Any, input_ids: jax.Array, segment_ids: jax.Array) -> Any:
+    hidden = encode(model, params, input_ids, segment_ids)
+    return model.apply({"params": params}, hidden, method="predict")

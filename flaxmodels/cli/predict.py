@@ -1,0 +1,138 @@
+"""`flaxmodels predict`."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+import typer
+
+import flaxmodels as fm
+from flaxmodels.cli import options
+from flaxmodels.cli.output import JsonFlag, print_json, print_json_list, printable
+from flaxmodels.cli.pipelines import MaxLength, Texts, _inputs, replicas
+
+_CLASSES, _ENTITIES, _ANSWERS = "text-classification", "token-classification", "question-answering"
+_TASKS = {"sequence-classification": _CLASSES, _ENTITIES: _ENTITIES, _ANSWERS: _ANSWERS}
+# For each task, the keyword of its pipeline that each of its options sets.
+_KEYWORDS = {
+    _CLASSES: {"top-k": "top_k", "max-length": "max_length", "truncate": "truncation", "pair": ""},
+    _ENTITIES: {
+        "aggregation": "aggregation_strategy",
+        "max-length": "max_length",
+        "stride": "stride",
+    },
+    _ANSWERS: {
+        "top-k": "top_k",
+        "max-length": "max_seq_len",
+        "stride": "doc_stride",
+        "allow-no-answer": "handle_impossible_answer",
+        "context": "",
+    },
+}
+
+
+def predict(
+    model: options.Model,
+    texts: Texts = None,
+    file: Annotated[
+        str | None,
+        typer.Option("--file", "-f", help="Records, or a text on each line; - is standard input."),
+    ] = None,
+    columns: Annotated[
+        list[str] | None,
+        typer.Option("--column", metavar="ROLE=NAME", help="Names a column. May be repeated."),
+    ] = None,
+    pair: Annotated[str | None, typer.Option(help="Classes: the second text of each pair.")] = None,
+    context: Annotated[str | None, typer.Option(help="Answers: what the texts ask about.")] = None,
+    top_k: Annotated[int | None, typer.Option(min=1, help="Classes or answers to list.")] = None,
+    aggregation: Annotated[
+        str | None,
+        typer.Option(help="Entities: words (the default), none, simple, first, max or average."),
+    ] = None,
+    allow_no_answer: Annotated[
+        bool, typer.Option("--allow-no-answer", help="Answers: there may be none.")
+    ] = False,
+    max_length: MaxLength = None,
+    stride: Annotated[int | None, typer.Option(help="Tokens that two windows share.")] = None,
+    truncate: Annotated[
+        bool, typer.Option("--truncate", help="Classes: cut a longer text, and say so.")
+    ] = False,
+    dtype: options.Dtype = None,
+    quantize: options.Quantize = None,
+    revision: options.Revision = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Classify texts, find their entities or answer questions: the model's head decides."""
+    has_records = file is not None and not texts and _holds_records(file)
+    if has_records and (pair or context):
+        raise fm.UserError("Records bring their own second texts: name those with --column.")
+    if columns and not has_records:
+        raise fm.UserError("--column is for a --file of records: CSV, TSV, JSON or Parquet.")
+    lines = () if has_records else _inputs(texts, file)
+    loaded = fm.load(model, dtype=dtype, quantize=quantize, revision=revision, mesh=replicas())
+    if (task := _TASKS.get(loaded.head)) is None:
+        raise fm.UserError(
+            f"{model} is a {type(loaded.model).__name__}, with no head for classes, entities or "
+            "answers. The presets classify, ner and qa of `flaxmodels train` give it one."
+        )
+    given = {
+        "top-k": top_k,
+        "aggregation": aggregation or ("words" if task == _ENTITIES else None),
+        "allow-no-answer": allow_no_answer or None,
+        "max-length": max_length,
+        "stride": stride,
+        "truncate": truncate or None,
+        "pair": pair,
+        "context": context,
+    }
+    settings = _settings(task, {name: value for name, value in given.items() if value is not None})
+    inputs = (
+        _records(task, str(file), columns) if has_records else _with(task, lines, pair, context)
+    )
+    results = fm.pipeline(task, loaded).stream(inputs, **settings)
+    if as_json:
+        return print_json(*results) if texts and len(texts) == 1 else print_json_list(results)
+    for number, result in enumerate(results, 1):
+        for each in result if isinstance(result, list) else [result]:
+            print("\t".join([str(number), *_cells(each)]))
+    return None
+
+
+def _holds_records(file: str) -> bool:
+    from flaxmodels import readers
+
+    return file != "-" and not all(
+        map(readers.is_plain_text, readers.source_files(file, split="test"))
+    )
+
+
+def _settings(task: str, given: dict[str, Any]) -> dict[str, Any]:
+    for name in sorted(given.keys() - _KEYWORDS[task].keys()):
+        raise fm.UserError(f"The model is for {task}, which takes no --{name}.")
+    return {_KEYWORDS[task][name]: value for name, value in given.items() if _KEYWORDS[task][name]}
+
+
+def _records(task: str, file: str, columns: list[str] | None) -> Iterable[Any]:
+    from flaxmodels import readers
+    from flaxmodels.readers.examples import QUESTIONS, TEXTS
+
+    named = readers.parse_columns(columns)
+    if task == _ENTITIES:
+        return (each.text for each in readers.read_texts(file, split="test", columns=named))
+    layouts = TEXTS if task == _CLASSES else QUESTIONS
+    return readers.read_inputs(file, layouts, split="test", columns=named)
+
+
+def _with(task: str, texts: Iterable[str], pair: str | None, context: str | None) -> Iterable[Any]:
+    """The texts, each with the second one that they share, if there is one."""
+    if task == _ANSWERS and context is None:
+        raise fm.UserError("The model answers questions: give --context, or a --file of records.")
+    second = pair if context is None else context
+    return texts if second is None else zip(texts, itertools.repeat(second))
+
+
+def _cells(result: dict[str, Any]) -> list[str]:
+    """The score, then the label and the span, as far as the result has them."""
+    keys = ("label", "entity", "entity_group", "start", "end", "word", "answer")
+    cells = (printable(" ".join(str(result[key]).split())) for key in keys if key in result)
+    return [f"{result['score']:.4f}", *cells]

@@ -1,0 +1,101 @@
+"""Entity F1, as CoNLL scores it: an entity counts if its kind and both its ends are right."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from flaxmodels import readers
+from flaxmodels.configs.errors import UserError
+from flaxmodels.evaluation.classification import f1
+from flaxmodels.evaluation.task import Data, Scores, Task, with_split
+from flaxmodels.loading import LoadedModel
+from flaxmodels.loading.inputs import max_length as model_limit
+from flaxmodels.pipelines import TokenClassificationPipeline
+from flaxmodels.targets.classes import Classes
+from flaxmodels.targets.windows import settled_stride
+from flaxmodels.targets.words import OUTSIDE, entities, first_tokens
+
+Tags = Sequence[str]
+
+logger = logging.getLogger(__name__)
+
+
+class NamedEntities(Task):
+    head = "token-classification"
+
+    def __init__(
+        self,
+        data: Data,
+        *,
+        split: str | None = None,
+        columns: Mapping[str, str] | None = None,
+        max_length: int | None = None,
+        stride: int | None = None,
+    ) -> None:
+        data = with_split(data, split)
+        self.files = readers.source_files(data, split="test")
+        self.records = list(readers.read_tagged(data, split="test", columns=columns))
+        self.max_length, self.stride = max_length, stride
+
+    def predict(
+        self, model: LoadedModel, batch_tokens: int | None = None, progress: bool | None = None
+    ) -> list[Tags]:
+        """Each word's tag, which is that of its first token."""
+        pipe = TokenClassificationPipeline(model, batch_tokens)
+        names = np.array(Classes(model.config).names, object)
+        sentences = [record.words for record in self.records]
+        found = []
+        for words, tokens, logits in pipe.logits(
+            sentences, True, self.max_length, self.stride, progress
+        ):
+            tags = np.full(len(words), OUTSIDE, object)
+            tagged, firsts = first_tokens(tokens)
+            tags[tagged] = names[logits[firsts].argmax(-1)]
+            found.append(tags.tolist())
+        return found
+
+    def score(
+        self, model: LoadedModel, batch_tokens: int | None = None, progress: bool | None = None
+    ) -> Scores:
+        self.check(model)
+        wanted = self._wanted(Classes(model.config))
+        limit = self.max_length or model_limit(model.config)
+        return Scores(
+            entity_metrics(self.predict(model, batch_tokens, progress), wanted),
+            {"sentences": len(wanted), "entities": sum(len(entities(tags)) for tags in wanted)},
+            {"max_length": limit, "stride": settled_stride(self.stride, limit)},
+        )
+
+    def _wanted(self, classes: Classes) -> list[Tags]:
+        """The data's tags in the model's spelling. One that it lacks is one that it misses."""
+        places = {tag: record.place for record in self.records[::-1] for tag in record.tags}
+        unknown = sorted(tag for tag in places if isinstance(tag, str) and classes.get(tag) is None)
+        if unknown and places.keys() <= {*unknown, OUTSIDE}:
+            raise UserError(
+                f"The model has the tags {classes.names[:8]}, and none of the data's, "
+                f"{unknown[:8]}. id2label in its config.json names them."
+            )
+        if unknown:
+            logger.warning(f"The model lacks the tags {', '.join(unknown)}: they count as missed.")
+        names = {
+            tag: str(tag) if tag in unknown else classes.names[classes.find(tag, place)]
+            for tag, place in places.items()
+        }
+        return [[names[tag] for tag in record.tags] for record in self.records]
+
+
+def entity_metrics(found: Iterable[Tags], wanted: Iterable[Tags]) -> dict[str, float]:
+    """Over all entities of all sentences, as seqeval's defaults give them. Accuracy is by word."""
+    hits = claimed = present = right = words = 0
+    for ours, theirs in zip(found, wanted, strict=True):
+        own, true = set(entities(ours)), set(entities(theirs))
+        hits, claimed, present = hits + len(own & true), claimed + len(own), present + len(true)
+        right += sum(a == b for a, b in zip(ours, theirs, strict=True))
+        words += len(theirs)
+    return {
+        "f1": float(f1(hits, claimed + present)),
+        "precision": hits / max(claimed, 1),
+        "recall": hits / max(present, 1),
+        "accuracy": right / max(words, 1),
+    }
