@@ -5,7 +5,17 @@ import importlib
 from benchmarks.rows import Row
 
 # Modules of this package, each with `rows(device)`. They import jax and torch in contestants only.
-SUITES = ("attention", "inference", "embedding", "evaluation", "loading", "training", "loader")
+SUITES = (
+    "attention",
+    "inference",
+    "embedding",
+    "evaluation",
+    "loading",
+    "training",
+    "language_models",
+    "objectives",
+    "loader",
+)
 
 
 def all_rows(device: str) -> dict[str, Row]:

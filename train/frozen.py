@@ -9,10 +9,12 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from flaxmodels.configs import ModelConfig, config_from_dict
+from flaxmodels.configs.errors import UserError
 from flaxmodels.convert.folders import CONFIG, open_folder
 from flaxmodels.loading.accounting import head_name
 from flaxmodels.loading.loader import load
 from flaxmodels.models import Model, param_shapes
+from flaxmodels.quantization.quantized import scheme_of
 from flaxmodels.sharding import path_names
 
 
@@ -48,4 +50,7 @@ def read_weights(source: str, model: Model, mesh: Mesh, seed: int) -> dict[str, 
     # `load` must see the stored head and labels, to know which weights are to be drawn anew.
     stored = config.replace(architectures=own.architectures, id2label=dict(own.id2label))
     options: dict[str, Any] = {"config": stored, "id2label": dict(config.id2label)}
-    return dict(load(source, head=head_name(model), mesh=mesh, seed=seed, **options).params)
+    params = load(source, head=head_name(model), mesh=mesh, seed=seed, **options).params
+    if scheme_of(params):
+        raise UserError(f"{source} is quantized. Training needs the weights that it was made from.")
+    return dict(params)

@@ -9,14 +9,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
-from jax.sharding import Mesh
 
-from flaxmodels.configs import ModelConfig
 from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import REQUIRED, RunConfig
 from flaxmodels.configs.run_files import load_run_config, to_yaml
 from flaxmodels.convert.staging import check_destination
-from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.train import checkpoints, cluster, prepare, start
 from flaxmodels.train.best import Best
 from flaxmodels.train.checkpoints import Record, Saver
@@ -100,13 +97,9 @@ def _train(config: RunConfig, run: RunFolder, stack: contextlib.ExitStack) -> Tr
     own = start.own_start(config, run)
     origin = own or start.branch_start(config)
     init = origin.record.init if origin else config.init
-    (model, tokenizer), files = prepare.read_model(run), prepare.read_files(os.fspath(run.model))
-    mesh = cluster.run_mesh(config, model)
-    settled = dataclasses.replace(config, init=init, branch=None)
-    objective, feed = _open_feed(settled, run, model, tokenizer, files, mesh)
-    steps = config.total_steps(feed.rows_per_epoch)
+    train_step, feed = step_and_feed(dataclasses.replace(config, init=init, branch=None), run)
+    steps = train_step.steps
     end = config.last_step(steps)
-    train_step = TrainStep(dataclasses.replace(settled, steps=steps, epochs=None), mesh, objective)
 
     position = Record(0, 0, feed.tokens, config.flat(), digest=feed.digest, init=init)
     if origin:
@@ -114,8 +107,8 @@ def _train(config: RunConfig, run: RunFolder, stack: contextlib.ExitStack) -> Tr
     if position.step > end:
         key = "stop_at" if end < steps else "steps" if config.steps else "epochs"
         raise UserError(f"{key} ends the run at step {end}, but it has reached {position.step}.")
-    best = _best_so_far(config, run, objective, feed)
-    state = _first_state(train_step, origin)
+    best = _best_so_far(config, run, train_step.objective, feed)
+    state = first_state(train_step, origin)
     position = dataclasses.replace(position, frozen=_frozen_checksums(train_step, state, own))
 
     logs = None
@@ -140,27 +133,27 @@ def _train(config: RunConfig, run: RunFolder, stack: contextlib.ExitStack) -> Tr
         del params
         checkpoint = run.checkpoints / str(chosen.step)
         params = checkpoints.restore(checkpoint, train_step.abstract_state).params
-    export(train_step, params, tokenizer, files, run.export)
+    export(train_step, params, run)
     measures = {"step": chosen.step, **chosen.held_out} if best and best.record else None
     return dataclasses.replace(result, export=os.fspath(run.export), best=measures)
 
 
-def _open_feed(
-    config: RunConfig,
-    run: RunFolder,
-    model: ModelConfig,
-    tokenizer: Tokenizer,
-    files: Mapping[str, bytes],
-    mesh: Mesh,
-) -> tuple[Objective, Feed]:
+def step_and_feed(config: RunConfig, run: RunFolder) -> tuple[TrainStep, Feed]:
+    """Those of a prepared run. The step's config counts in steps."""
+    (model, tokenizer), files = prepare.read_model(run), prepare.read_files(os.fspath(run.model))
+    mesh = cluster.run_mesh(config, model)
     layout = BatchLayout(config.batch_size, config.accumulation, mesh)
     on_text = issubclass(OBJECTIVES[config.objective.name], TextObjective)
     special = prepare.special_tokens(tokenizer) if on_text else SpecialTokens()
     objective: Any = make_objective(config, model, special, files)
+    feed: Feed
     if on_text:
         corpus = prepare.open_corpus(config, run, tokenizer)
-        return objective, TextFeed(config, corpus, objective, layout, special)
-    return objective, RecordFeed(config, objective, layout, tokenizer)
+        feed = TextFeed(config, corpus, objective, layout, special)
+    else:
+        feed = RecordFeed(config, objective, layout, tokenizer)
+    steps = config.total_steps(feed.rows_per_epoch)
+    return TrainStep(dataclasses.replace(config, steps=steps, epochs=None), mesh, objective), feed
 
 
 def _going_on(fresh: Record, origin: start.Start, config: RunConfig, is_own: bool) -> Record:
@@ -193,7 +186,7 @@ def _best_so_far(
     return best
 
 
-def _first_state(train_step: TrainStep, origin: start.Start | None) -> TrainState:
+def first_state(train_step: TrainStep, origin: start.Start | None) -> TrainState:
     config = train_step.config
     if origin:
         state = checkpoints.restore(origin.checkpoint, train_step.abstract_state)
