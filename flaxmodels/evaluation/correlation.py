@@ -12,6 +12,10 @@ def pearson(first: ArrayLike, second: ArrayLike) -> float:
 
 
 def spearman(first: ArrayLike, second: ArrayLike) -> float:
-    from scipy.stats import rankdata
+    return pearson(_ranks(first), _ranks(second))
 
-    return pearson(rankdata(first), rankdata(second))
+
+def _ranks(values: ArrayLike) -> np.ndarray:
+    """Equal values share the mean of their ranks, and NaN has none."""
+    _, index, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return np.where(np.isnan(values), np.nan, (counts.cumsum() - (counts - 1) / 2)[index])

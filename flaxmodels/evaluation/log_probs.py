@@ -1,7 +1,6 @@
 """The log-probabilities that a language model gives to chosen tokens at chosen positions."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from flaxmodels.inference import jit_inference
 from flaxmodels.loading.loaded_model import to_host
 from flaxmodels.models import Model
 from flaxmodels.pipelines.base import Pipeline, encode
+from flaxmodels.pipelines.overlap import overlapped
 from flaxmodels.pipelines.packing import Batch, pack
 from flaxmodels.pipelines.progress import progress_bar
 
@@ -55,16 +55,15 @@ class LogProbs(Pipeline):
                     "The tokenizer is another model's."
                 )
         batches = pack([probe.input_ids for probe in probes], self.batch_tokens, self._shards)
-        launched = (self._launch(batch, probes) for batch in batches)
+        launch = functools.partial(self._launch, probes=probes)
         answers: dict[int, Answer] = {}
         with progress_bar(len(probes), progress) as advance:
-            # A batch is awaited once the next one is under way.
-            for wait, _ in itertools.pairwise(itertools.chain(launched, [dict])):
-                answers |= (finished := wait())
-                advance(len(finished))
+            for batch, _, found in overlapped(self.model, launch, ((b, None) for b in batches)):
+                answers.update(zip((at.text for at in batch.places), found, strict=True))
+                advance(len(batch.places))
         return [answers[index] for index in range(len(probes))]
 
-    def _launch(self, batch: Batch, probes: Sequence[Probe]) -> Callable[[], dict[int, Answer]]:
+    def _launch(self, batch: Batch, probes: Sequence[Probe]) -> Callable[[], list[Answer]]:
         """Each device lists the targets in its own rows, so that no hidden state has to travel."""
         rows, length = batch.input_ids.shape
         rows_each, counts = rows // self._shards, [0] * self._shards
@@ -82,12 +81,11 @@ class LogProbs(Pipeline):
 
         chunk = min(room, _CPU_CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK)
         inputs = batch.input_ids, batch.segment_ids, positions, targets, -(-max(counts) // chunk)
-        with self.model.under_mesh():
-            results = _answer(self.model.model, chunk, self.model.params, *inputs)
+        results = _answer(self.model.model, chunk, self.model.params, *inputs)
 
-        def wait() -> dict[int, Answer]:
+        def wait() -> list[Answer]:
             log_probs, is_top = map(to_host, results)
-            return {text: Answer(log_probs[span], is_top[span]) for text, span in spans.items()}
+            return [Answer(log_probs[span], is_top[span]) for span in spans.values()]
 
         return wait
 
