@@ -36,8 +36,10 @@ def choose_tiling(query_shape: tuple[int, ...], key_shape: tuple[int, ...], spec
     mesh = jax.sharding.get_abstract_mesh()
     if on_cpu:
         # Large tiles multiply faster; small ones skip more between the texts of a packed row.
-        keys = 512 if spec.keys.segment_ids is not None and key_length <= 2048 else 1024
-        queries = 128 if narrow else keys // 2
+        keys = 1024
+        if spec.keys.segment_ids is not None and key_length <= 2048:
+            keys = 512 if spec.window[1] == 0 else 256
+        queries = keys // 2 if width is None or not narrow else 64 if width <= 128 else 128
     else:
         per_head = _ACCELERATOR_SCORES * max(mesh.size, 1) / (batch * heads)
         side = 2 ** round(math.log2(per_head) / 2)
