@@ -1,0 +1,1 @@
+"""What the presets classify, ner and qa reach from ModernBERT-base, beside transformers."""
