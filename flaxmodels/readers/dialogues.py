@@ -12,7 +12,9 @@ from flaxmodels.readers.values import Row
 
 Messages = tuple[dict[str, Any], ...]
 
-_SPEAKERS = {"human": "user", "gpt": "assistant"}
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_SPEAKERS = {role: role for role in _ROLES} | {"human": "user"}
+_SPEAKERS |= dict.fromkeys(("gpt", "model", "bot"), "assistant")
 _SYSTEM = {"system?": "system system_prompt"}
 _PROMPT = "prompt instruction question query input"
 _COMPLETION = "completion output response answer"
@@ -139,7 +141,9 @@ def _messages(row: Row, role: str, speaker: str | None) -> Messages:
         # Parquet gives every message the keys that any has.
         rest = {key: each for key, each in message.items() if each is not None}
         name = row.as_text(role, rest.pop("role", rest.pop("from", None))).strip().lower()
+        if name not in _SPEAKERS:  # It might be a reply, which would then not be learnt.
+            raise row.error(role, f"has the role {name[:40]!r}, and not one of {', '.join(_ROLES)}")
         content = rest.pop("content", rest.pop("value", "" if "tool_calls" in rest else None))
-        said = {"role": _SPEAKERS.get(name, name), "content": row.as_text(role, content)}
+        said = {"role": _SPEAKERS[name], "content": row.as_text(role, content)}
         messages.append(said | rest)
     return tuple(messages)

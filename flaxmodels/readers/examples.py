@@ -1,5 +1,6 @@
 """Records as the encoders' tasks need them."""
 
+import logging
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
@@ -33,6 +34,8 @@ _QUESTION = {"question": "question query", "context": "context passage paragraph
 
 TEXTS: list[Layout] = [*_TEXT_PAIRS, {"text": f"{_TEXT} 0"}]
 QUESTIONS: list[Layout] = [_QUESTION]
+
+logger = logging.getLogger(__name__)
 
 
 class Text(NamedTuple):
@@ -111,7 +114,7 @@ def read_labelled(
         {"text": "0", "label": "1"},
     ]
     labels = _Spellings()
-    for row in read_rows(source, split, Columns(layouts, columns)):
+    for row in _noting_blanks(read_rows(source, split, Columns(layouts, columns))):
         value = row.nested("label")
         label = (
             tuple(labels.read(row, "label", item) for item in value)
@@ -127,7 +130,7 @@ def read_scored_pairs(
 ) -> Iterator[ScoredPair]:
     layouts = [texts | {"score": _SCORE} for texts in _TEXT_PAIRS]
     layouts.append({"text": "0", "text_pair": "1", "score": "2"})
-    for row in read_rows(source, split, Columns(layouts, columns)):
+    for row in _noting_blanks(read_rows(source, split, Columns(layouts, columns))):
         score = float(row.number("score"))
         yield ScoredPair(row.text("text"), row.text("text_pair"), score, row.place)
 
@@ -197,6 +200,19 @@ class _Spellings:
             if first != label:
                 raise row.error(role, f"is {label!r}, but {first!r} in {place}. Spell it one way")
         return label
+
+
+def _noting_blanks(rows: Iterator[Row]) -> Iterator[Row]:
+    """Large data sets have a few empty texts, but so has a table's row of units or totals."""
+    count, first = 0, None
+    for row in rows:
+        if any(not row.text(role).strip() for role in ("text", "text_pair") if role in row):
+            count, first = count + 1, first or row.place
+        yield row
+    if count:
+        logger.warning(
+            f"Records with an empty text, which are kept: {count}, the first in {first}."
+        )
 
 
 def _items(row: Row, role: str) -> list[Any]:

@@ -250,6 +250,14 @@ def test_preferences_in_each_layout(saved, record):
     assert list(found.prompt + found.rejected) == said("Is it?", " Yeah")
 
 
+def test_an_unknown_speaker_and_an_empty_text_are_reported(saved, caplog):
+    path = saved("a.jsonl", json_lines({"messages": [{"role": "asistant", "content": "a"}]}))
+    with pytest.raises(UserError, match="line 1: 'messages' has the role 'asistant'"):
+        list(readers.read_conversations(path))
+    assert labelled(saved("a.csv", "text,label\na,1\n,0\n")) == [("a", 1), ("", 0)]
+    assert "empty text, which are kept: 1, the first in" in caplog.text
+
+
 def test_a_plain_file_is_one_text_with_its_last_line_end(saved):
     for end in ("", "\n"):
         path = saved("a.txt", f"\ufeffa\n\nb{end}".replace("\n", "\r\n"))
