@@ -20,6 +20,7 @@ from flaxmodels.loading.loaded_model import to_host
 from flaxmodels.loading.loader import Source
 from flaxmodels.models import Model
 from flaxmodels.models.heads import TaskModel
+from flaxmodels.pipelines.overlap import overlapped
 from flaxmodels.pipelines.packing import Batch, pack
 from flaxmodels.pipelines.progress import progress_bar
 from flaxmodels.tokenizer.backend import TextOrPair
@@ -32,7 +33,6 @@ _CPU_TOKENS, _ACCELERATOR_TOKENS = 2048, 16384
 # Texts are sorted within a window of so many batches, which bounds the memory that a stream takes.
 _WINDOW_BATCHES = 32
 _CHARACTERS_PER_TOKEN = 4
-_BATCHES_IN_FLIGHT = 2
 
 
 # Starts a batch on the devices. What it returns waits, and gives a result for each of its places.
@@ -162,39 +162,31 @@ class Pipeline:
 
     def _batches(
         self, windows: Iterable[tuple[list[Encoded], bool]]
-    ) -> Iterator[tuple[Batch, int, int]]:
+    ) -> Iterator[tuple[Batch, tuple[int, int]]]:
         """Each batch, the index of its window's first row, and how many inputs start in it."""
         first = 0
         for window, alone in windows:
             rows = [row for each in window for row in each.rows]
             starts = [not part for each in window for part in range(len(each.rows))]
             for batch in pack(rows, self.batch_tokens, self._shards, alone):
-                yield batch, first, sum(starts[place.text] for place in batch.places)
+                yield batch, (first, sum(starts[place.text] for place in batch.places))
             first += len(rows)
 
     def _results(
         self,
-        batches: Iterable[tuple[Batch, int, int]],
+        batches: Iterable[tuple[Batch, tuple[int, int]]],
         launch: Launch,
         advance: Callable[[int], None],
     ) -> Iterator[Any]:
-        """Each row's result, in order. The host prepares a batch while the last one runs."""
-        running: collections.deque[tuple[list[int], int, Any]] = collections.deque()
+        """Each row's result, in order."""
         finished: dict[int, Any] = {}
         due = 0
-        for item in itertools.chain(batches, [None]):
-            if item is not None:
-                batch, first, count = item
-                with self.model.under_mesh():
-                    wait = launch(batch)
-                running.append(([first + place.text for place in batch.places], count, wait))
-            while len(running) > (_BATCHES_IN_FLIGHT - 1 if item else 0):
-                indices, count, wait = running.popleft()
-                finished.update(zip(indices, wait(), strict=True))
-                advance(count)
-                while due in finished:
-                    yield finished.pop(due)
-                    due += 1
+        for batch, (first, count), results in overlapped(self.model, launch, batches):
+            finished.update(zip((first + at.text for at in batch.places), results, strict=True))
+            advance(count)
+            while due in finished:
+                yield finished.pop(due)
+                due += 1
 
     def _tokenize(self, texts: list[Any], first: int, job: Job) -> list[list[int]]:
         texts = [job.prepare(text) for text in texts]
