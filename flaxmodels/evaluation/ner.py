@@ -71,10 +71,10 @@ class NamedEntities(Task):
         """The data's tags in the model's spelling. One that it lacks is one that it misses."""
         places = {tag: record.place for record in self.records[::-1] for tag in record.tags}
         unknown = sorted(tag for tag in places if isinstance(tag, str) and classes.get(tag) is None)
-        if unknown and places.keys() <= {*unknown, OUTSIDE}:
+        if classes.names[0] == "LABEL_0" or (unknown and places.keys() <= {*unknown, OUTSIDE}):
             raise UserError(
                 f"The model has the tags {classes.names[:8]}, and none of the data's, "
-                f"{unknown[:8]}. id2label in its config.json names them."
+                f"{list(places)[:8]}. id2label in its config.json names them."
             )
         if unknown:
             logger.warning(f"The model lacks the tags {', '.join(unknown)}: they count as missed.")

@@ -69,7 +69,7 @@ def test_classes_are_transformers(classifier, options):
 
 @pytest.mark.parametrize(
     ("family", "problem", "labels"),
-    [("ultrabert", "regression", 1), ("gemma2", "multi_label_classification", 3)],
+    [("ultrabert", "regression", 1), ("llama", "multi_label_classification", 3)],
 )
 def test_the_problem_type_decides_the_scores(tmp_path, family, problem, labels):
     torch_folder(

@@ -70,6 +70,8 @@ def gradients_and_means(step, state, batch):
 def assert_same_gradients(step, gradients, torch_model, tolerance=2e-5):
     head, table = step.objective.head, TABLES[step.objective.model.config.model_type]
     ours = dict(export_tensors(stored.flatten(gradients, head), table, head))
+    # UltraBERT's files call the encoder `ultrabert`, and its PyTorch module `model`.
+    ours = {name.replace("ultrabert.", "model."): gradient for name, gradient in ours.items()}
     theirs = {name: weight.grad for name, weight in torch_model.named_parameters()}
     assert ours.keys() == theirs.keys()
     for name, gradient in theirs.items():
