@@ -14,6 +14,7 @@ SUITES = (
     "training",
     "language_models",
     "objectives",
+    "heads",
     "loader",
 )
 
