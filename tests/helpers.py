@@ -63,7 +63,7 @@ def tiny_model(family, head="masked-lm", *, seed=0, dtype="float32", **overrides
     rng = np.random.default_rng(seed)
 
     def draw(path, leaf):
-        return _draw(rng, leaf.shape, path[-1].key == "scale", _GAIN * config.hidden_size**-0.5)
+        return _draw(rng, leaf.shape, path[-1].key == "scale", config, _GAIN)
 
     return model, jax.tree_util.tree_map_with_path(draw, models.param_shapes(model))
 
@@ -83,10 +83,9 @@ def torch_model(settings, head, *, seed=0, gain=_GAIN):
     config.architectures = [name]
     model = getattr(transformers, name)(config).eval()
     rng = np.random.default_rng(seed)
-    deviation = gain * config.hidden_size**-0.5
     for name, weight in model.named_parameters():
         is_scale = name.endswith("norm.weight")
-        weight.data = torch.from_numpy(_draw(rng, weight.shape, is_scale, deviation))
+        weight.data = torch.from_numpy(_draw(rng, weight.shape, is_scale, config, gain))
     return model
 
 
@@ -113,6 +112,7 @@ def to_numpy(array):
     return np.asarray(array).astype(np.float64)
 
 
-def _draw(rng, shape, is_scale, deviation):
+def _draw(rng, shape, is_scale, config, gain):
     noise = rng.standard_normal(tuple(shape), dtype=np.float32)
-    return 1 + 0.3 * noise if is_scale else deviation * noise
+    unit_scale = 0 if config.model_type == "gemma2" else 1  # Gemma stores its scales less 1.
+    return unit_scale + 0.3 * noise if is_scale else gain * config.hidden_size**-0.5 * noise

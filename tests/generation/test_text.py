@@ -1,0 +1,166 @@
+"""Streams, prompts, the pipeline, chats, and the two commands."""
+
+import io
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import flaxmodels as fm
+from flaxmodels.generation import chat as chat_module
+from flaxmodels.generation.prompts import chat_ids, end_of_turn_ids, text_ids
+from flaxmodels.generation.text import GrowingText
+from tests.checkpoints import run_command
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
+# A random model would end a reply at any moment.
+LONG = {"max_new_tokens": 10, "eos_token_id": None}
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def streamed(tokenizer, ids, stops=(), prompt="é"):
+    text, pieces = GrowingText(tokenizer, tokenizer.encode(prompt), stops), []
+    for token in ids:
+        if not text.has_stopped:
+            pieces.append(text.add(token))
+    return [*pieces, text.end()]
+
+
+def test_a_stream_never_splits_a_character_nor_shows_part_of_a_stop_string(tokenizer):
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        text, *stops = ("".join(rng.choice(list("ab é日🙂"), size)) for size in (14, 2, 3))
+        expected = text
+        for end in range(len(text) + 1):
+            if found := [end - len(stop) for stop in stops if text[:end].endswith(stop)]:
+                expected = text[: min(found)]
+                break
+        assert "".join(streamed(tokenizer, tokenizer.encode(text), stops)) == expected
+
+
+def test_a_stream_gives_text_at_once_and_survives_bad_bytes(tokenizer):
+    ids = tokenizer.encode("a日b", add_special_tokens=False)
+    assert streamed(tokenizer, ids) == ["a", "", "", "日", "b", ""]
+    assert "".join(streamed(tokenizer, ids[:3])) == "a"
+    assert "".join(streamed(tokenizer, [ids[2], ids[4]])) == "\ufffdb"
+
+
+def test_a_first_token_keeps_the_space_that_a_decoder_strips(tokenizer):
+    definition = json.loads(tokenizer.definition)
+    definition["decoder"]["decoders"].append(
+        {"type": "Strip", "content": " ", "start": 1, "stop": 0}
+    )
+    stripping = fm.Tokenizer(json.dumps(definition))
+    assert "".join(streamed(stripping, stripping.encode(" a b"))) == " a b"
+
+
+def test_t1_a_prompt_begins_with_exactly_one_bos(tokenizer):
+    rendered = tokenizer.apply_chat_template([user("Hello")], tokenize=False)
+    for ids in (
+        *(text_ids(tokenizer, text) for text in ("Hello", "<bos>Hello", rendered, "")),
+        chat_ids(tokenizer, [user("Hello")]),
+    ):
+        assert ids[0] == 2 and ids.count(2) == 1
+
+
+def test_the_template_names_the_end_of_a_turn_and_leaves_a_last_reply_open(tokenizer):
+    assert end_of_turn_ids(tokenizer) == [5]
+    ids = chat_ids(tokenizer, [user("a"), {"role": "assistant", "content": "b"}])
+    assert tokenizer.decode(ids).endswith("<end_of_turn>\n<start_of_turn>model\nb")
+
+
+def test_the_pipeline_gives_transformers_results(m, saved):
+    transformers = pytest.importorskip("transformers")
+    settings = {"max_new_tokens": 10, "do_sample": False, "eos_token_id": [1, 5]}
+    theirs = transformers.pipeline("text-generation", str(saved[0]), **settings)
+    ours = fm.pipeline("text-generation", m, **settings)
+    begun = [user("Hello"), {"role": "assistant", "content": "so"}]
+    for prompts in ("Hello", ["a b", "the sky is"], [user("Hello")], [begun, [user("a")]]):
+        assert ours(prompts) == theirs(prompts)
+    (new,) = ours("Hello", return_full_text=False)
+    assert [new] == theirs("Hello", return_full_text=False)
+    assert "".join(ours.stream_text("Hello")) == new["generated_text"] != ""
+
+
+@pytest.mark.parametrize(
+    ("prompts", "message"),
+    [([3], "A prompt is"), (user("a"), "Expected prompts"), ([{"role": "user"}], "content")],
+)
+def test_bad_prompts_are_named(prompts, message, m):
+    with pytest.raises(fm.UserError, match=message):
+        fm.pipeline("text-generation", m)(prompts)
+
+
+def test_a_chat_reuses_its_cache_and_replies_as_if_it_did_not(m, monkeypatch):
+    monkeypatch.setattr(chat_module, "_FIRST_CAPACITY", 256)
+    chat, pipe = fm.Chat(m, **LONG), fm.pipeline("text-generation", m, **LONG)
+
+    def reused_by(text):
+        expected = pipe([*chat.messages, user(text)])[0]["generated_text"]
+        assert chat.send(text) == expected[-1]["content"] and chat.messages == expected
+        return chat.reused_tokens
+
+    assert reused_by("Hello") == 0
+    first_prompt = len(chat_ids(m.tokenizer, [user("Hello")]))
+    assert reused_by("more") >= first_prompt
+    # The last turn is taken back, within the local layers' spare slots, and then all but one.
+    del chat.messages[2:]
+    assert reused_by("other") >= first_prompt
+    reused_by("a long text" * 3)
+    del chat.messages[2:]
+    assert reused_by("again") == 0
+
+    stream = chat.stream("stop")
+    begun = next(stream)
+    stream.close()
+    assert chat.messages[-1]["content"] == begun and chat.finish_reason is None
+    assert reused_by("go on") > first_prompt
+
+
+@pytest.mark.slow
+def test_a_chats_cache_grows(m, monkeypatch):
+    monkeypatch.setattr(chat_module, "_FIRST_CAPACITY", 256)
+    chat = fm.Chat(m, **LONG)
+    chat.send("a b c " * 30)
+    reply = chat.send("d e f " * 30)
+    expected = fm.pipeline("text-generation", m, **LONG)(chat.messages[:3])
+    assert reply == expected[0]["generated_text"][-1]["content"] and chat.reused_tokens > 180
+
+
+def test_the_commands(m, saved, capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr(chat_module, "_FIRST_CAPACITY", 256)
+    device = jax.local_devices()[0]
+    monkeypatch.setattr(jax, "local_devices", lambda **_: [device])
+    pipe = fm.pipeline("text-generation", m, max_new_tokens=10)
+
+    def output(command, *arguments, typed=""):
+        monkeypatch.setattr("sys.stdin", io.StringIO(typed))
+        code, out, err = run_command(capsys, command, saved[0], "-n", 10, *arguments)
+        assert code == 0, err
+        return out
+
+    assert "Hello" + output("generate", "Hello") == pipe("Hello")[0]["generated_text"] + "\n"
+    (file := tmp_path / "prompts.txt").write_bytes(b"\xef\xbb\xbfa b\r\n\r\nthe sky is\r\n")
+    assert json.loads(output("generate", "-f", file, "--json")) == pipe(["a b", "the sky is"])
+
+    chat = fm.Chat(m, max_new_tokens=10)
+    first, second = chat.send("Hello") + "\n", chat.send("more") + "\n"
+    file.write_text(json.dumps(chat.messages[:3]), encoding="utf-16")
+    assert output("generate", "--chat", "Hello") == first
+    assert output("generate", "--messages", file) == second
+    assert (
+        output("chat", typed="Hello\r\n\nmore\n/reset\nHello\n/exit\na\n") == first + second + first
+    )
+
+    for arguments, message in [
+        (["chat", saved[0], "--system", "be kind"], "System role not supported"),
+        (["generate", "no model", "a", "--top-p", 2], "top_p"),
+        (["generate", saved[0]], "Give texts"),
+    ]:
+        code, _, err = run_command(capsys, *arguments)
+        assert code == 2 and message in err
