@@ -107,4 +107,5 @@ class _MergedRows:
         base, up = (each.read(rows.start, rows.stop) for each in (self.base, self.up))
         down = self.down.read(0, self.down.shape[0])
         update = self.scale * up.astype(np.float32) @ down.astype(np.float32)
-        return (base + update).astype(base.dtype)
+        # In float32, which the reader rounds once, to the dtype that it is asked for.
+        return base.astype(np.float32) + update

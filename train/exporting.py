@@ -32,7 +32,8 @@ def export(train_step: TrainStep, params: Params, run: RunFolder) -> None:
         return on_primary(lambda: _write(run.export, files))
     if lora and config.init:
         # Read again, since the frozen kernels are rounded to the run's dtype.
-        params = lora.merged(params, read_weights(config.init, model, train_step.mesh, config.seed))
+        base = read_weights(config.init, lora.base_model, train_step.mesh, config.seed)
+        params = lora.merged(params, base)
     return LoadedModel(model, params, tokenizer, files=files).save(run.export, overwrite=True)
 
 

@@ -23,7 +23,7 @@ from flaxmodels.convert.pytorch import export_tensors, stored_tensors
 from flaxmodels.layers.linear import contract
 from flaxmodels.loading.accounting import flat_shapes, head_name
 from flaxmodels.matmul import Operator, project
-from flaxmodels.models import Model
+from flaxmodels.models import Model, model_class
 from flaxmodels.train.objectives.base import AUXILIARY, Params
 
 LORA = "lora"
@@ -55,6 +55,9 @@ class Lora:
         shapes = flat_shapes(model.config, self._head)
         roots = {path.partition("/")[0] for path in shapes}
         self._whole = sorted(roots & {"head", "classifier"}) if "classifier" in roots else []
+        # A new head is random, so a base that held it might not be the same when it is read again.
+        self._base_head = stored.NO_HEAD if self._whole else self._head
+        self.base_model = model.with_same_fields(model_class(model.config, self._base_head))
 
         modules = [
             each
@@ -84,10 +87,14 @@ class Lora:
         whole = {name: params[name] for name in (*self._whole, AUXILIARY) if name in params}
         return {LORA: traverse_util.unflatten_dict(factors, sep="/"), **whole}
 
+    def base_of(self, params: Params) -> Params:
+        """What stays frozen, given all the weights."""
+        return params["model"] if self._whole else params
+
     def adapted(self, trained: Params, base: Params, combine: Any = LowRank) -> Params:
         """The model's tree, with `combine(kernel, A, scale × B)` for each adapted kernel."""
         factors = traverse_util.flatten_dict(trained[LORA], sep="/")
-        flat = stored.flatten(base, self._head)
+        flat = stored.flatten(base, self._base_head)
         for module in self._modules:
             down = factors[_factor(module.paths[0], "A")]
             for path in module.paths:

@@ -80,7 +80,7 @@ class TrainStep:
         self.lora, self.frozen_models = None, self.objective.frozen_models()
         if config.lora.rank and config.init:
             self.lora = Lora(config.lora, self.objective.model)
-            self.frozen_models |= {BASE: Frozen(config.init, self.objective.model)}
+            self.frozen_models |= {BASE: Frozen(config.init, self.lora.base_model)}
 
         frozen = {name: each.shapes() for name, each in self.frozen_models.items()}
         shapes = dataclasses.replace(jax.eval_shape(self._fresh_state, None), frozen=frozen)
@@ -120,7 +120,8 @@ class TrainStep:
         """The state at step 0, born sharded, from the seed or from the model's `params`."""
         shardings = dataclasses.replace(self._shardings, frozen={})
         state = jax.jit(self._fresh_state, out_shardings=shardings)(params)
-        return dataclasses.replace(state, frozen=self.frozen(params))
+        base = self.lora.base_of(params) if self.lora and params else params
+        return dataclasses.replace(state, frozen=self.frozen(base))
 
     def frozen(self, base: Params | None = None) -> Params:
         """The frozen weights, which a restored state lacks: all but a given `base` are read."""

@@ -3,5 +3,4 @@
 base: finetune
 objective: {name: embed}
 epochs: 1
-batch_size: 64
 optimizer: {beta2: 0.999, epsilon: 1e-8, weight_decay: 0}

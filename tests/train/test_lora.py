@@ -96,7 +96,7 @@ def test_peft_and_load_make_the_merged_model_of_an_adapter(tmp_path, family, hea
     files[peft_files.MODEL_CONFIG] = fm.convert.folders.json_bytes(base.config.to_dict())
     adapter = write_adapter(tmp_path / "adapter", files)
 
-    merged = fm.LoadedModel(base.model, lora.merged(trained, base.params))
+    merged = fm.LoadedModel(base.model, lora.merged(trained, lora.base_of(base.params)))
     loaded = fm.load(adapter, base=tmp_path)
     jax.tree.map(assert_close, loaded.params, merged.params)
     theirs = type(tiny_torch_model(family, head)).from_pretrained(
@@ -108,15 +108,18 @@ def test_peft_and_load_make_the_merged_model_of_an_adapter(tmp_path, family, hea
 
 
 def test_load_opens_pefts_own_adapter_and_refuses_what_it_cannot_follow(tmp_path):
-    torch_folder(tmp_path / "base", "llama", "causal-lm")
+    torch_folder(tmp_path / "base", "llama", "causal-lm").bfloat16().save_pretrained(
+        tmp_path / "base"
+    )
     model = type(tiny_torch_model("llama", "sequence-classification"))
     options = {"init_lora_weights": False, "use_rslora": True, "layers_to_transform": [1]}
     model = peft.get_peft_model(
-        model.from_pretrained(tmp_path / "base", num_labels=3),
+        model.from_pretrained(tmp_path / "base", num_labels=3, dtype=torch.float32),
         peft.LoraConfig(task_type="SEQ_CLS", r=4, target_modules=["v_proj", "up_proj"], **options),
     )
     model.save_pretrained(adapter := tmp_path / "adapter")
-    ours = fm.load(adapter, base=tmp_path / "base")
+    assert fm.load(adapter, base=tmp_path / "base").config.dtype == "bfloat16"
+    ours = fm.load(adapter, base=tmp_path / "base", dtype="float32")
     assert_close(ours(IDS).logits, model.eval()(input_ids=torch.tensor(IDS)).logits)
     assert ours.tokenizer is not None
 

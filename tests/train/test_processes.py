@@ -18,7 +18,9 @@ from etils import epath
 
 from flaxmodels.configs.run_files import to_yaml
 from flaxmodels.train.checkpoints import kept_steps
+from tests.checkpoints import tiny_loaded
 from tests.train.tiny import exported_bytes, losses, read_metrics, store_of, tiny_config
+from tests.train.tuning import tuning_config, words, write_records
 
 
 @pytest.fixture
@@ -162,6 +164,22 @@ def test_losses_agree_across_hosts_and_device_counts(launch, tmp_path):
     for name in ("hosts", "shrunk"):
         np.testing.assert_allclose(history(name), history("one"), rtol=0, atol=1e-4)
         assert len(exported_bytes(tmp_path / name)) == len(exported_bytes(tmp_path / "one"))
+
+
+@pytest.mark.slow
+def test_two_hosts_tune_the_adapter_that_one_does(launch, tmp_path):
+    tiny_loaded("modernbert", num_hidden_layers=1).save(tmp_path / "init")
+    rng = np.random.default_rng(0)
+    pairs = [{"query": words(rng, 9), "positive": words(rng, 20)} for _ in range(30)]
+    settings = {"data.holdout": 0.3, "accumulation": 2, "lora": {"rank": 2, "export": "adapter"}}
+    config = tuning_config("embed", "init", write_records(tmp_path / "a.jsonl", pairs), settings)
+    (tmp_path / "run.yaml").write_text(to_yaml(config))
+    finish(launch("out=one"))
+    finish(*launch_two(launch, "out=hosts"))
+    for ours, expected in zip(*(read_metrics(tmp_path / x) for x in ("hosts", "one")), strict=True):
+        for name in {"loss", "eval_loss", "gradient_norm"} & expected.keys():
+            assert ours[name] == pytest.approx(expected[name], rel=1e-4)
+    assert (tmp_path / "hosts/export/adapter_model.safetensors").exists()
 
 
 @pytest.mark.slow

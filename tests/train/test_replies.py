@@ -7,6 +7,7 @@ import pytest
 
 import flaxmodels as fm
 from flaxmodels.train.frozen import read_weights
+from flaxmodels.train.objectives import replies
 from tests.checkpoints import tiny_tokenizer, torch_folder
 from tests.helpers import assert_close
 from tests.train.tuning import (
@@ -21,6 +22,13 @@ from tests.train.tuning import (
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.usefixtures("quick_compile")
+
+
+@pytest.fixture(autouse=True)
+def several_lengths(monkeypatch):
+    """As in a large model, the logits stop soon after the replies' last token."""
+    monkeypatch.setattr(replies, "_LOGITS_A_PART", 1)
+    monkeypatch.setattr(replies, "_MOST_PARTS", 3)
 
 
 def turns(*texts):
@@ -164,6 +172,8 @@ def test_t1_strings_become_a_chat_with_one_bos_or_without_a_template_plain_text(
         json.dumps(json.loads(plain.definition) | {"post_processor": None}), eos_token="[SEP]"
     )
     assert sft(record, plain) == [("go on", " on[SEP]")]
+    plain.bos_token = "[CLS]"
+    assert sft(record | {"prompt": "[CLS][CLS]go"}, plain) == [("[CLS]go on", " on[SEP]")]
 
 
 def test_a_record_that_cannot_teach_is_counted_or_named(sft):

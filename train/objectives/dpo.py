@@ -1,20 +1,15 @@
 """Direct preference optimisation (arXiv 2305.18290), against the model that the run starts from."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
-
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from flaxmodels import readers
 from flaxmodels.configs.errors import UserError
-from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.train.frozen import Frozen
 from flaxmodels.train.objectives.base import BASE, Batch, Params, Terms
-from flaxmodels.train.objectives.records import Example, sum_by_text
+from flaxmodels.train.objectives.records import sum_by_text
 from flaxmodels.train.objectives.replies import Dialogue, ReplyObjective
-from flaxmodels.train.objectives.vocabulary_loss import by_shard, label_log_probs
+from flaxmodels.train.objectives.vocabulary_loss import label_log_probs
 
 
 class DPO(ReplyObjective):
@@ -33,17 +28,11 @@ class DPO(ReplyObjective):
         # Under LoRA this is the base itself, so there is no second copy.
         return {BASE: Frozen(self.config.init, self.model)}
 
-    def examples(self, records: Sequence[Any], tokenizer: Tokenizer) -> Iterator[Example]:
-        dialogues = [
-            Dialogue([*x.prompt, *reply], len(x.prompt), x.plain, x.place)
-            for x in records
-            for reply in (x.chosen, x.rejected)
+    def dialogues(self, record: readers.Preference) -> list[Dialogue]:
+        return [
+            Dialogue([*record.prompt, *reply], len(record.prompt), record.plain, record.place)
+            for reply in (record.chosen, record.rejected)
         ]
-        marked = self.marked(dialogues, tokenizer)
-        for chosen, rejected in zip(marked[::2], marked[1::2], strict=True):
-            if chosen and rejected:
-                labels = np.concatenate([chosen.labels, rejected.labels])
-                yield Example([chosen.ids, rejected.ids], per_token={"labels": labels})
 
     def weights(self, batch: Batch) -> Terms:
         terms = "preference", "margin", "accuracy", "chosen_reward"
@@ -54,10 +43,10 @@ class DPO(ReplyObjective):
     ) -> tuple[Terms, Batch]:
         # Dropout would add its noise to a small difference, so neither model has any.
         own, reference = (
-            label_log_probs(self.prediction(weights, batch, None), by_shard(batch["labels"]))
+            self.on_replies(label_log_probs, weights, batch, None)
             for weights in (params, frozen[BASE])
         )
-        ratios = sum_by_text((own - reference).reshape(batch["labels"].shape), batch)
+        ratios = sum_by_text(own - reference, batch)
         chosen, rejected = self.config.objective.beta * ratios.T
         margin = chosen - rejected
         terms = {

@@ -1,11 +1,15 @@
 """What tuning a decoder on replies takes: finding them among the tokens, and scoring them."""
 
+import abc
+import dataclasses
+import functools
 import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from flaxmodels.configs.errors import UserError
@@ -14,10 +18,14 @@ from flaxmodels.generation.prompts import end_of_turn_ids
 from flaxmodels.models.losses import IGNORED
 from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.train.objectives.base import Batch, Params, for_compute
-from flaxmodels.train.objectives.records import RecordObjective
+from flaxmodels.train.objectives.records import Example, RecordObjective
 from flaxmodels.train.objectives.vocabulary_loss import Prediction, by_shard, predict
 
 Messages = Sequence[Mapping[str, Any]]
+Scorer = Callable[[Prediction, jax.Array], jax.Array]
+
+# Each length that replies may be cut to is compiled, which few logits do not repay.
+_MOST_PARTS, _LOGITS_A_PART = 8, 1 << 21
 
 
 class Dialogue(NamedTuple):
@@ -29,34 +37,58 @@ class Dialogue(NamedTuple):
     place: str
 
 
-class Marked(NamedTuple):
-    """A text's ids, and at each the next id if that is a part of a reply, or else IGNORED."""
-
-    ids: np.ndarray
-    labels: np.ndarray
-
-
 class ReplyObjective(RecordObjective):
     """A reply runs from the end of its generation prompt through whatever closes its turn."""
 
     head = "causal-lm"
 
-    def marked(self, dialogues: Sequence[Dialogue], tokenizer: Tokenizer) -> list[Marked | None]:
-        """Each dialogue, cut to `data.length`; None where that leaves no reply."""
-        texts = [self._texts(each, tokenizer) for each in dialogues]
-        encoded: dict[str, Any] = {}
-        for is_chat in (False, True):
-            own = list({text for kind, parts in texts if kind == is_chat for text in parts})
-            # A template writes its special tokens itself.
-            rows = tokenizer.encode_batch(
-                own, add_special_tokens=not is_chat, split_special_tokens=False
-            )
-            encoded |= zip(own, map(np.array, rows), strict=True)
-        return [self._mark(*(encoded[text] for text in parts)) for _, parts in texts]
+    @abc.abstractmethod
+    def dialogues(self, record: Any) -> list[Dialogue]:
+        """The texts of a record's example."""
 
-    def prediction(self, params: Params, batch: Batch, key: jax.Array | None) -> Prediction:
-        hidden = by_shard(self.hidden(params, batch, key))
-        return predict(self.model, for_compute(params, self.model.dtype), hidden)
+    def examples(self, records: Sequence[Any], tokenizer: Tokenizer) -> Iterator[Example]:
+        """A token's label is the next id if that is a part of a reply, and otherwise IGNORED."""
+        texts = [[self._texts(each, tokenizer) for each in self.dialogues(x)] for x in records]
+        encoded, length = _encoded([*itertools.chain(*texts)], tokenizer), self.config.data.length
+        for own in texts:
+            rows = [[encoded[text] for text in parts] for _, parts in own]
+            labels = [_reply_ids(*row)[1:length] for row in rows]
+            if any((each == IGNORED).all() for each in labels):
+                self.notices["are left out, since no reply starts within data.length"] += 1
+                continue
+            self.notices["are cut to data.length"] += any(len(row[0]) > length for row in rows)
+            # The last token is only ever a label.
+            ids = [row[0][:length][:-1] for row in rows]
+            yield Example(ids, per_token={"labels": np.concatenate(labels)})
+
+    def on_replies(self, score: Scorer, params: Params, batch: Batch, key: jax.Array | None) -> Any:
+        """`score` of the model's prediction and the labels, as one sum or as [rows, time].
+
+        Prompts need no logits. So the replies' tokens are moved to the front, and the batch picks
+        the shortest of a few lengths that holds them.
+        """
+        labels = by_shard(batch["labels"])
+        total, ignored = labels.shape[1], labels == IGNORED
+        order = jnp.argsort(ignored, axis=1, stable=True)
+        in_order = jax.vmap(
+            lambda x, at: x.at[at].get(unique_indices=True, mode="promise_in_bounds")
+        )
+        hidden = in_order(by_shard(self.hidden(params, batch, key)), order)
+        prediction = predict(self.model, for_compute(params, self.model.dtype), hidden)
+
+        def first(count: int, prediction: Prediction, labels: jax.Array) -> jax.Array:
+            front = dataclasses.replace(prediction, hidden=prediction.hidden[:, :count])
+            scores = score(front, labels[:, :count])
+            return jnp.pad(scores, ((0, 0), (0, total - count))) if scores.ndim else scores
+
+        parts = min(max(total * self.model.config.vocab_size // _LOGITS_A_PART, 1), _MOST_PARTS)
+        counts = [-(-total * part // parts) for part in range(1, parts + 1)]
+        shortest = ((~ignored).sum(axis=1).max() > jnp.array(counts)).sum()
+        branches = [functools.partial(first, count) for count in counts]
+        scores = jax.lax.switch(shortest, branches, prediction, in_order(labels, order))
+        if not scores.ndim:
+            return scores
+        return in_order(scores, jnp.argsort(order, axis=1)).reshape(batch["labels"].shape)
 
     def export_files(self, tokenizer: Tokenizer) -> dict[str, bytes]:
         """A base model that has learnt a chat template must also stop where a turn ends."""
@@ -101,19 +133,27 @@ class ReplyObjective(RecordObjective):
             )
         return True, [whole, *itertools.chain(*edges)]
 
-    def _mark(self, ids: np.ndarray, *edges: np.ndarray) -> Marked | None:
-        # Tokens can merge across an edge, and a merged one counts for the reply.
-        places = [_shared_length(ids, edge) for edge in edges]
-        kept = ids[: self.config.data.length]
-        labels = np.full(len(kept), IGNORED)
-        for start, stop in zip(places[::2], places[1::2], strict=True):
-            labels[start:stop] = kept[start:stop]
-        if (labels[1:] == IGNORED).all():
-            self.notices["are left out, since no reply starts within data.length"] += 1
-            return None
-        self.notices["are cut to data.length"] += len(kept) < len(ids)
-        # The last token is only ever a label.
-        return Marked(kept[:-1], labels[1:])
+
+def _encoded(texts: list[tuple[bool, list[str]]], tokenizer: Tokenizer) -> dict[str, np.ndarray]:
+    encoded, twice = {}, [tokenizer.bos_token_id] * 2
+    for is_chat in (False, True):
+        own = list({text for kind, parts in texts if kind == is_chat for text in parts})
+        # A template writes its special tokens itself, and a plain prompt may spell its BOS.
+        rows = tokenizer.encode_batch(
+            own, add_special_tokens=not is_chat, split_special_tokens=False
+        )
+        for text, row in zip(own, rows, strict=True):
+            encoded[text] = np.array(row[1:] if not is_chat and row[:2] == twice else row, np.int32)
+    return encoded
+
+
+def _reply_ids(ids: np.ndarray, *edges: np.ndarray) -> np.ndarray:
+    """`ids` within the replies, given the ids up to each one's start and end."""
+    # Tokens can merge across an edge, and a merged one counts for what follows.
+    places, labels = [_shared_length(ids, edge) for edge in edges], np.full_like(ids, IGNORED)
+    for start, stop in zip(places[::2], places[1::2], strict=True):
+        labels[start:stop] = ids[start:stop]
+    return labels
 
 
 def _is_reply(message: Mapping[str, Any]) -> bool:
