@@ -28,7 +28,7 @@ def evaluate(
     max_length: Annotated[int | None, typer.Option(help="The most tokens in a window.")] = None,
     stride: Annotated[
         int | None,
-        typer.Option(help="perplexity: the step from window to window. qa: their overlap."),
+        typer.Option(help="perplexity: the step from window to window. qa, ner: their overlap."),
     ] = None,
     mask_ratio: Annotated[float | None, typer.Option(help="mlm: by default 0.15.")] = None,
     seed: Annotated[int | None, typer.Option(help="mlm: by default 0.")] = None,
@@ -94,6 +94,7 @@ def verify(
     length: Annotated[
         int | None, typer.Option(help="Tokens to run; by default enough to pass the window.")
     ] = None,
+    head: Annotated[str | None, typer.Option(help="none leaves the head out.")] = None,
     dtype: Annotated[str, typer.Option(help="float32, bfloat16 or float16.")] = "float32",
     quantize: options.Quantize = None,
     attention: options.Attention = None,
@@ -111,7 +112,7 @@ def verify(
         overwrite=overwrite,
         text=None if text is None else "\n".join(read_lines(text)),
         length=length,
-        **_given(dtype=dtype, quantize=quantize, attention=attention, revision=revision),
+        **_given(head=head, dtype=dtype, quantize=quantize, attention=attention, revision=revision),
     )
     if as_json:
         stages = [

@@ -13,8 +13,8 @@ import flaxmodels
 from flaxmodels.configs.errors import UserError, check_choice
 from flaxmodels.convert.stored import DTYPES
 from flaxmodels.evaluation import provenance
-from flaxmodels.evaluation.language_modelling import MaskedLoss, Perplexity
 from flaxmodels.evaluation.classification import Classification
+from flaxmodels.evaluation.language_modelling import MaskedLoss, Perplexity
 from flaxmodels.evaluation.ner import NamedEntities
 from flaxmodels.evaluation.qa import QuestionAnswering
 from flaxmodels.evaluation.retrieval import Retrieval
@@ -22,6 +22,7 @@ from flaxmodels.evaluation.similarity import Similarity
 from flaxmodels.evaluation.task import Data, Task, loaded
 from flaxmodels.loading import LoadedModel
 from flaxmodels.loading.loader import Source
+from flaxmodels.quantization.quantized import SCHEMES
 
 __all__ = ["evaluate"]
 
@@ -37,7 +38,7 @@ TASKS: dict[str, type[Task]] = {
 # What each name in `compare` asks of `load`.
 PRECISIONS: dict[str, dict[str, Any]] = {
     **{dtype: {"dtype": dtype} for dtype in DTYPES},
-    **{scheme: {"quantize": scheme} for scheme in ("int8", "int4")},
+    **{scheme: {"quantize": scheme} for scheme in SCHEMES},
 }
 
 Candidate = Source | LoadedModel

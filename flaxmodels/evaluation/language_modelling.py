@@ -153,10 +153,8 @@ def causal_probes(ids: np.ndarray, bos: np.ndarray, length: int, stride: int) ->
 
 def _frame(tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
     """The special tokens that the tokenizer puts before and after a text."""
-    bare = tokenizer.encode("a", add_special_tokens=False)
-    framed = np.array(tokenizer.encode("a"), np.int32)
-    start = framed.tolist().index(bare[0])
-    return framed[:start], framed[start + len(bare) :]
+    before, _, after = tokenizer.frame()
+    return np.array(before, np.int32), np.array(after, np.int32)
 
 
 def _means(answers: Sequence[Answer]) -> tuple[float, float, int]:

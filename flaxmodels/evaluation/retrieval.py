@@ -23,7 +23,6 @@ logger = logging.getLogger(__name__)
 
 Qrels = Mapping[str, Mapping[str, int]]
 
-_DOCUMENT_PROMPTS = ("document", "passage", "corpus")
 # Documents are ranked in blocks that make at most so many comparisons.
 _COMPARISONS, _LARGEST_BLOCK = 2**24, 1024
 
@@ -69,9 +68,8 @@ class Retrieval(Task):
     ) -> Scores:
         embedder = Embedder(model, batch_tokens, self.max_length)
         prompt = embedder.prompt(self.prompt_name, self.prompt)
-        if (document_prompt := self.document_prompt) is None:
-            own = map(embedder.config.prompts.get, _DOCUMENT_PROMPTS)
-            document_prompt = next(filter(None, own), "")
+        name = "document" if self.document_prompt is None else None
+        document_prompt = embedder.prompt(name, self.document_prompt)
         ranks = self.ranks(embedder, prompt, document_prompt, progress)
         return Scores(
             ranking_metrics(self.beir.qrels, ranks),

@@ -25,7 +25,7 @@ _LOCAL_BASE = {"rope_parameters": {"sliding_attention": {"rope_theta": 10_100.0}
 def test_verify_passes_and_places_each_fault(name, weight_layer, overrides, tmp_path):
     pytest.importorskip("transformers")
     found = fm.verify(published(name), record=(trace := tmp_path / "trace"), mesh=None)
-    print(name, "worst stage:", max(found.stages[:-1], key=lambda stage: stage.error))
+    print(name, "worst stage:", max(found.stages[:-2], key=lambda stage: stage.error))
     assert found.passed, found
 
     def first_departure(model, **options):
@@ -49,6 +49,7 @@ def test_smollm2_has_transformers_perplexity_on_wikitext(shared, tmp_path):
     expected = benchmarks("pytorch_eval").perplexity(published(SMOLLM2), file, **options)
     found = fm.evaluate(SMOLLM2, "perplexity", file, dtype="float32", mesh=None, **options)
     print(found, expected)
+    assert len(found["revision"]) == 40
     assert found["perplexity"] == pytest.approx(expected["perplexity"], abs=1e-4)
 
 

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 import flaxmodels as fm
 from flaxmodels.evaluation.verification import trace
 from tests.checkpoints import edit_json, run_command, tiny_tokenizer, torch_folder
-from tests.evaluation.samples import causal_tokenizer
+from tests.evaluation.samples import add_embedding_files, causal_tokenizer
 
 slow = pytest.mark.slow
 
@@ -63,7 +63,7 @@ def test_every_family_passes(family, head, tmp_path):
     assert [stage.name for stage in found.stages] == [
         *("tokenizer", "embeddings"),
         *(f"layer {index}" for index in range(layers)),
-        *("final norm", *["head"] * (head != "none"), "whole model"),
+        *("final norm", *["head"] * (head != "none"), "whole model", "settings"),
     ]
 
 
@@ -90,6 +90,17 @@ def test_by_default_the_text_passes_the_window_on_all_devices(settings, tmp_path
 def test_each_precision_and_back_end_passes(options, precision, source, recorded):
     found = fm.verify(source, recorded, mesh=None, **options)
     assert (found.passed, found.precision) == (True, precision), found
+    assert found.attention == options.get("attention", found.attention) != "auto"
+
+
+@pytest.mark.parametrize(
+    "options", [{"dtype": "bfloat16"}, pytest.param({"quantize": "int4"}, marks=slow)]
+)
+def test_coarse_precisions_still_place_a_wrong_matrix(options, copy, recorded):
+    weights = load_file(copy / "model.safetensors")
+    name = "ultrabert.layers.1.self_attn.o_proj.weight"
+    save_file(weights | {name: weights[name].T.copy()}, copy / "model.safetensors")
+    assert departures(copy, recorded, **options)[0] == "layer 1"
 
 
 @pytest.mark.parametrize(
@@ -127,6 +138,47 @@ def test_another_tokenizer_departs(source, recorded):
     model = dataclasses.replace(fm.load(source), tokenizer=causal_tokenizer(bos=True))
     assert fm.verify(model, recorded).first_departure == "tokenizer"
     assert fm.verify(dataclasses.replace(model, tokenizer=tiny_tokenizer()), recorded)
+
+
+def test_a_lost_head_or_tokenizer_departs(source, recorded, tmp_path):
+    fm.convert_checkpoint(source, bare := tmp_path / "bare", format="transformers", head="none")
+    assert departures(bare, recorded) == ["head"]
+    assert departures(bare, recorded, head="none") == []
+    (bare / "tokenizer.json").unlink()
+    assert departures(bare, recorded, head="none") == ["tokenizer"]
+
+
+@pytest.mark.parametrize(
+    ("family", "head", "file", "change"),
+    [
+        ("llama", "sequence-classification", "config.json", {"id2label": {0: "a", 1: "b"}}),
+        ("gemma2", "causal-lm", "generation_config.json", {"eos_token_id": [2, 7]}),
+        pytest.param(
+            "ultrabert", "none", "1_Pooling/config.json", {"pooling_mode": "cls"}, marks=slow
+        ),
+    ],
+)
+def test_other_labels_stop_ids_or_pooling_depart(family, head, file, change, tmp_path, caplog):
+    torch_folder(source := tmp_path / "source", family, head, causal_tokenizer(bos=True))
+    if head == "none":
+        add_embedding_files(source)
+    edit_json(shutil.copytree(source, copy := tmp_path / "copy") / file, **change)
+    assert departures(copy, source, length=24) == ["settings"]
+    assert "These differ from the source's" in caplog.text
+
+
+def test_transformers_is_not_sent_outside_the_folder(copy, tmp_path):
+    (other := tmp_path / "tokenizer.1.0.json").write_text(causal_tokenizer(bos=True).definition)
+    pointers = {"fast_tokenizer_files": [str(other)], "tokenizer_file": str(other)}
+    edit_json(copy / "tokenizer_config.json", **pointers, auto_map={"AutoTokenizer": ["a.B", None]})
+    edit_json(copy / "config.json", transformers_weights="../other.safetensors")
+    assert departures(copy, length=24) == []
+
+
+def test_what_transformers_cannot_load_is_named(copy):
+    edit_json(copy / "tokenizer_config.json", added_tokens_decoder={"x": 3})
+    with pytest.raises(fm.UserError, match="transformers cannot load"):
+        fm.verify(copy)
 
 
 def test_a_conversion_is_held_to_its_source(source, tmp_path):
@@ -192,6 +244,15 @@ def test_bad_recordings_are_refused(source, recorded, tmp_path, monkeypatch):
     refused("format version 2.*Upgrade")
 
 
-def test_a_text_too_short_to_pass_the_window_is_refused(source):
-    with pytest.raises(fm.UserError, match="384 are needed"):
-        fm.verify(source, text="the cat")
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"text": "the cat"}, "384 are needed"),
+        ({"length": 10**6}, "length must be from 8 to"),
+        ({"dtype": "int8"}, "dtype must be one of"),
+        ({"against": "absent"}, "absent is neither"),
+    ],
+)
+def test_mistakes_are_named(options, message, source):
+    with pytest.raises(fm.UserError, match=message):
+        fm.verify(source, **options)

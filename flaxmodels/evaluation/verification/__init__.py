@@ -13,17 +13,23 @@ from flaxmodels.attention import backends
 from flaxmodels.configs import ModelConfig, config_from_dict
 from flaxmodels.configs.errors import UserError, check_choice
 from flaxmodels.convert.folders import CONFIG, as_path, open_folder
+from flaxmodels.convert.stored import DTYPES
 from flaxmodels.evaluation import provenance
 from flaxmodels.evaluation.task import on_all_devices
 from flaxmodels.evaluation.verification.pytorch import trace_pytorch
+from flaxmodels.evaluation.verification.settings import settings_of
 from flaxmodels.evaluation.verification.stages import Stages
 from flaxmodels.evaluation.verification.trace import Trace, check_destination
+from flaxmodels.loading.adapter import with_base
+from flaxmodels.quantization.quantized import SCHEMES
 
 __all__ = ["verify"]
 
 logger = logging.getLogger(__name__)
 
 Location = str | os.PathLike[str]
+
+_LOAD_CHOICES = {"attention": backends.NAMES, "dtype": DTYPES, "quantize": tuple(SCHEMES)}
 
 
 class Thresholds(NamedTuple):
@@ -60,6 +66,7 @@ class Verification:
     Attributes:
         against: the checkpoint that `library` ran, at `revision` if it came from the hub.
         precision: whose `THRESHOLDS` apply.
+        attention: the back ends that ran.
         lengths: the tokens in each text.
     """
 
@@ -105,12 +112,17 @@ def verify(
         text: to run in place of a page of Python's documentation.
         length: its tokens; by default enough to pass the attention window.
         **options: the keywords of `load`. `dtype` is float32, the strictest test, unless given.
+            With `head="none"`, the source's head is not expected.
     """
     hub_options, config = provenance.hub_options(options), None
     if not isinstance(model, loading.LoadedModel):
         options = {"dtype": "float32", **on_all_devices(options)}
-        check_choice("attention", options.get("attention", "auto"), backends.NAMES)
-        config = config_from_dict(open_folder(model, **hub_options).read_json(CONFIG))
+        # `load` checks these too, but only once transformers has had its slow turn.
+        for name, choices in _LOAD_CHOICES.items():
+            if isinstance(options.get(name), str):
+                check_choice(name, options[name], choices)
+        folder = with_base(open_folder(model, **hub_options), options.get("base"), hub_options)
+        config = config_from_dict(folder.read_json(CONFIG))
     elif against is None or options.keys() - hub_options.keys():
         raise UserError("A loaded model needs `against`, and takes none of load's options.")
     if record is not None:
@@ -128,15 +140,16 @@ def verify(
     if config and config.dtype != trace.stored_dtype:  # The weights were rounded on the way.
         precisions.append(config.dtype)
     precision = next(name for name in reversed(THRESHOLDS) if name in precisions)
+    ours = Stages(loaded, trace)
     return Verification(
         provenance.model_name(model),
         trace.source,
         trace.revision,
         trace.library,
         precision,
-        loaded.model.attention,
+        ours.back_ends(),
         trace.lengths,
-        tuple(_stages(loaded, trace, precision)),
+        tuple(_stages(loaded, ours, trace, precision, options.get("head") == "none")),
     )
 
 
@@ -146,7 +159,7 @@ def _trace(
     path = as_path(source)
     if path.is_dir() or not path.exists():
         folder = open_folder(source, **hub_options)
-        return trace_pytorch(os.fspath(source), folder, text, length, hub_options)
+        return trace_pytorch(os.fspath(source), folder, text, length)
     if text is not None or length is not None:
         raise UserError(f"{source} was recorded with its own text and length, so give neither.")
     return Trace.load(source)
@@ -165,18 +178,20 @@ def _check_comparable(config: ModelConfig, trace: Trace) -> None:
             )
 
 
-def _stages(model: loading.LoadedModel, trace: Trace, precision: str) -> Iterator[Stage]:
-    ours, allowed = Stages(model, trace), THRESHOLDS[precision]
+def _stages(
+    model: loading.LoadedModel, ours: Stages, trace: Trace, precision: str, headless: bool
+) -> Iterator[Stage]:
+    allowed = THRESHOLDS[precision]
     # Coarser arithmetic has outliers of its own, which would hide any fault in the worst token.
     summary: Any = np.max if precision == "float32" else np.mean
 
     def stage(name: str, *errors: np.ndarray, threshold: float = allowed.stage) -> Stage:
         return Stage(name, float(np.max([summary(each) for each in errors])), threshold)
 
-    if trace.texts and model.tokenizer is not None:
+    if trace.texts:
         yield Stage("tokenizer", _share_of_other_tokens(model, trace), 0.0)
     else:
-        logger.warning("One side has no tokenizer.json, so the tokenizer is not verified.")
+        logger.warning(f"{trace.source} has no tokenizer.json, so it ran on random ids.")
     embedded = _errors(ours.embeddings(), trace.states[0])
     yield stage("embeddings", embedded, _errors(ours.vocabulary(), trace.vocabulary))
     for index, (before, after) in enumerate(zip(trace.states, trace.states[1:], strict=False)):
@@ -188,13 +203,25 @@ def _stages(model: loading.LoadedModel, trace: Trace, precision: str) -> Iterato
     if model.head == trace.head != "none":
         yield stage("head", _logit_errors(ours.head(trace.normed), trace))
         whole.append(_logit_errors(ours.head(normed), trace))
-    elif model.head != trace.head:
-        logger.warning(f"The heads differ ({model.head}, {trace.head}), so neither is verified.")
+    elif model.head != trace.head and not headless:
+        logger.warning(
+            f"The model's head is {model.head}, and the source's is {trace.head}. If that is "
+            "meant, verify the rest with --head none."
+        )
+        yield Stage("head", np.inf, allowed.stage)
     yield stage("whole model", *whole, threshold=allowed.whole_model)
+
+    own = settings_of(model.config, model.head, model.tokenizer, model.files)
+    changed = [name for name, value in trace.settings.items() if own.get(name, value) != value]
+    if changed:
+        logger.warning(f"These differ from the source's: {', '.join(changed)}.")
+    yield Stage("settings", len(changed), 0.0)
 
 
 def _share_of_other_tokens(model: loading.LoadedModel, trace: Trace) -> float:
-    assert model.tokenizer is not None
+    if model.tokenizer is None:
+        logger.warning("The model has no tokenizer.json, and its source has one.")
+        return 1.0
     ids = [
         token
         for text, length in zip(trace.texts, trace.lengths, strict=True)

@@ -1,6 +1,10 @@
 """Traces a checkpoint in transformers: in float32, with eager attention, each text on its own."""
 
-import os
+import contextlib
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,21 +12,25 @@ import numpy as np
 from flaxmodels import models
 from flaxmodels.configs import ModelConfig, config_from_dict
 from flaxmodels.configs.errors import UserError
-from flaxmodels.convert import tensors
-from flaxmodels.convert.folders import CONFIG, Folder, HubFolder
+from flaxmodels.convert import sentence_transformers, tensors
+from flaxmodels.convert.folders import CONFIG, GENERATION_CONFIG, Folder, json_bytes
 from flaxmodels.evaluation.provenance import folder_commit
+from flaxmodels.evaluation.verification.settings import settings_of
 from flaxmodels.evaluation.verification.trace import Trace
+from flaxmodels.tokenizer import Tokenizer
 
-# The long text goes so far past the window, and the short one is a third of it.
-_PAST_WINDOW, _SHORTEST = 256, 384
+# The long text goes so far past the window and fills whole blocks. The short one is a third.
+_PAST_WINDOW, _BLOCK = 256, 128
 _MOST_CHARACTERS_PER_TOKEN = 16
 _HEAD_POSITIONS, _DIRECTIONS, _TOKENS_AT_ONCE = 32, 8, 8192
+_INDEX = ".index.json"
 _OTHER_SCRIPTS = "Naïve Zoë paid €1,234.50 in 東京 on 2024-03-09.\n\n"
+# Some keys of a checkpoint's files make transformers open other files, or fetch code.
+_CONFIG_KEYS_WITHHELD = re.compile(r"auto_map|_files?$|_implementation$|^transformers_weights$")
+_TOKENIZER_TEXTS_PASSED = re.compile(r"_tokens?$|_side$|^tokenizer_class$|^added_tokens_decoder$")
 
 
-def trace_pytorch(
-    name: str, folder: Folder, text: str | None, length: int | None, hub_options: dict[str, Any]
-) -> Trace:
+def trace_pytorch(name: str, folder: Folder, text: str | None, length: int | None) -> Trace:
     try:
         import torch
         import transformers
@@ -34,12 +42,11 @@ def trace_pytorch(
 
     config = config_from_dict(folder.read_json(CONFIG))
     length = _length(config, length)
-    location, options = _location(folder, hub_options)
-    model = _load(name, location, config, options)
+    own_tokenizer = Tokenizer.from_folder(folder) if folder.has("tokenizer.json") else None
+    model, tokenizer = _load(name, folder, config)
     rng = np.random.default_rng(0)
-    if folder.has("tokenizer.json"):
+    if tokenizer is not None:
         texts = _texts(text, length)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(location, **options)
         rows = [
             tokenizer.encode(each, truncation=True, max_length=limit)
             for each, limit in zip(texts, (length, max(length // 3, 4)), strict=True)
@@ -72,12 +79,16 @@ def trace_pytorch(
         ]
         every_id = torch.arange(config.vocab_size).split(_TOKENS_AT_ONCE)
         vocabulary = np.concatenate([embed(ids[None])[0].numpy() @ directions for ids in every_id])
+    files = sentence_transformers.read_files(folder)
+    if folder.has(GENERATION_CONFIG):
+        files[GENERATION_CONFIG] = folder.path(GENERATION_CONFIG).read_bytes()
     return Trace(
         source=name,
         revision=folder_commit(folder),
         library=f"transformers {transformers.__version__}",
         head=head,
         stored_dtype=config.dtype or "float32",
+        settings=settings_of(config, head, own_tokenizer, files),
         texts=texts,
         lengths=tuple(map(len, rows)),
         input_ids=np.concatenate(rows, dtype=np.int32),
@@ -95,7 +106,7 @@ def _length(config: ModelConfig, asked: int | None) -> int:
     if asked is not None and not 8 <= asked <= most:
         raise UserError(f"length must be from 8 to {most} for this model, not {asked}.")
     reach = max(config.window(layer_type)[0] or 0 for layer_type in config.layer_types)
-    return asked or min(max(reach + _PAST_WINDOW, _SHORTEST), most)
+    return asked or min((reach // _BLOCK + 1) * _BLOCK + _PAST_WINDOW, most)
 
 
 def _texts(text: str | None, length: int) -> tuple[str, str]:
@@ -108,42 +119,71 @@ def _texts(text: str | None, length: int) -> tuple[str, str]:
     return text, text[len(text) // 2 :]
 
 
-def _location(folder: Folder, hub_options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """Where transformers finds the checkpoint, which is known by then not to point outside."""
+@contextlib.contextmanager
+def _confined(folder: Folder) -> Iterator[Path]:
+    """The checkpoint for transformers to read, with nothing in it that points elsewhere."""
     if folder.orbax_params:
         raise UserError(
             f"transformers cannot read the Orbax weights of {folder.label}. Give the checkpoint "
             "that they came from with --against."
         )
-    tensors.from_folder(folder)
-    options = {"trust_remote_code": False}
-    if isinstance(folder, HubFolder):
-        return folder.label, options | hub_options | {"revision": folder_commit(folder)}
-    return os.fspath(folder.whole()), options
+    tensors.from_folder(folder)  # Refuses files that are damaged, or shards outside the folder.
+    kinds = (kind + end for kind in (tensors.SAFETENSORS, tensors.PICKLE) for end in ("", _INDEX))
+    weights = next(filter(folder.has, kinds))
+    names = {weights, *filter(folder.has, ["tokenizer.json"])}
+    if weights.endswith(_INDEX):
+        names |= set(folder.read_json(weights)["weight_map"].values())
+    config = folder.read_json(CONFIG)
+    tokens = folder.read_json("special_tokens_map.json", {})
+    tokens |= folder.read_json("tokenizer_config.json", {})
+    written = {
+        CONFIG: {key: x for key, x in config.items() if not _CONFIG_KEYS_WITHHELD.search(key)},
+        "tokenizer_config.json": {
+            key: x
+            for key, x in tokens.items()
+            if isinstance(x, int | float) or _TOKENIZER_TEXTS_PASSED.search(key)
+        },
+    }
+    with tempfile.TemporaryDirectory(prefix="flaxmodels-") as root:
+        for name, content in written.items():
+            Path(root, name).write_bytes(json_bytes(content))
+        for name in names:
+            Path(root, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(root, name).symlink_to(folder.path(name).absolute())
+        yield Path(root)
 
 
-def _load(name: str, location: str, config: ModelConfig, options: dict[str, Any]) -> Any:
+def _load(name: str, folder: Folder, config: ModelConfig) -> tuple[Any, Any]:
+    """transformers' model, and its tokenizer if there is one."""
     import transformers
 
-    head = next(filter(None, map(models.head_of, config.architectures or ())), "none")
-    model_class = getattr(transformers, models.model_class(config, head).__name__)
+    head = next(filter(None, map(models.head_of, config.architectures)), "none")
+    with _confined(folder) as root:
+        try:
+            model_class = getattr(transformers, models.model_class(config, head).__name__)
+            model, report = model_class.from_pretrained(
+                root,
+                dtype="float32",
+                attn_implementation="eager",
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+            tokenizer = None
+            if folder.has("tokenizer.json"):
+                tokenizer = transformers.AutoTokenizer.from_pretrained(
+                    root, trust_remote_code=False
+                )
+        except Exception as error:  # It raises whatever a bad file leads to.
+            raise UserError(f"transformers cannot load {name}: {error}") from error
     # Under eager attention, transformers ignores Gemma 2's flag for seeing both ways.
     two_sided = {"is_causal": False} if getattr(config, "use_bidirectional_attention", 0) else {}
-    model, report = model_class.from_pretrained(
-        location,
-        dtype="float32",
-        attn_implementation="eager",
-        ignore_mismatched_sizes=True,
-        output_loading_info=True,
-        **options,
-    )
     model.config.update({"use_cache": False, "return_dict": True, **two_sided})
     if unread := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
         raise UserError(
             f"transformers finds no weights that fit {unread[0]} in {name}. If that was made from "
             "another checkpoint, give that one with --against."
         )
-    return model.eval()
+    return model.eval(), tokenizer
 
 
 def _run(model: Any, ids: Any, positions: np.ndarray, states: np.ndarray) -> np.ndarray:

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from flaxmodels.attention import backends
+from flaxmodels.attention.spec import Spec, Tokens
 from flaxmodels.evaluation.verification.trace import Trace
 from flaxmodels.inference import jit_inference
 from flaxmodels.loading import LoadedModel
@@ -63,6 +65,24 @@ class Stages:
         with model.under_mesh():
             hidden = compiled_encode(model.model, model.params, self._ids, self._mask)
         return to_host(hidden).astype(np.float32)[self._real]
+
+    def back_ends(self) -> str:
+        """The attention back ends that the layers run on, which "auto" does not tell."""
+        model, config, names = self._model.model, self._model.config, set()
+
+        def choose(mask: jax.Array) -> None:
+            query, key = (
+                jnp.zeros((*mask.shape, heads, config.head_dim), model.dtype)
+                for heads in (config.num_attention_heads, config.num_key_value_heads)
+            )
+            for window in map(config.window, set(config.layer_types)):
+                scores = config.attention_scale, config.attn_logit_softcapping
+                spec = Spec(Tokens(mask), Tokens(mask), window, *scores)
+                names.add(backends.choose(model.attention, query, key, spec))
+
+        with self._model.under_mesh():
+            jax.eval_shape(choose, self._mask)
+        return " and ".join(sorted(names))
 
     def _padded(self, values: np.ndarray) -> np.ndarray:
         rows = np.zeros(self._real.shape + values.shape[1:], values.dtype)

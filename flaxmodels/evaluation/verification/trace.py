@@ -30,6 +30,7 @@ class Trace:
         library: what computed the trace.
         head: the checkpoint's, one of `models.HEADS`.
         stored_dtype: of the checkpoint's weights. The trace is computed in float32.
+        settings: from `settings_of`.
         texts: none if the checkpoint has no tokenizer, and the ids were drawn at random.
         lengths: how many of each text's first tokens were run.
         input_ids: [T].
@@ -46,6 +47,7 @@ class Trace:
     library: str
     head: str
     stored_dtype: str
+    settings: dict[str, Any]
     texts: tuple[str, ...]
     lengths: tuple[Size, ...]
     input_ids: np.ndarray
