@@ -55,6 +55,8 @@ def test_the_terminal_drawing_of_a_config_alone(tmp_path, capsys):
         "[b]          ████··",
         "\\x1b[2J      ··████",
     ]
+    (folder / "text.txt").write_text("a [b]\r\n\x1b[2J\r\n", "utf-8-sig")
+    assert run_command(capsys, "show-mask", folder, "--file", folder / "text.txt")[1] == output
     assert run_command(capsys, "show-mask", folder, " ")[0] == 2
 
 

@@ -13,5 +13,4 @@ Dtype = Annotated[
 Quantize = Annotated[str | None, typer.Option(help="Keep the weights in int8 or int4.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier result.")]
-Quantize = Annotated[str | None, typer.Option(help="int8 or int4: the weights, as they load.")]
 Attention = Annotated[str | None, typer.Option(help="The attention back end; by default auto.")]

@@ -14,7 +14,8 @@ from flaxmodels.cli.output import JsonFlag, print_json, printable
 
 def show_mask(
     model: options.Model,
-    text: Annotated[str, typer.Argument(metavar="TEXT")],
+    text: Annotated[str | None, typer.Argument(metavar="TEXT")] = None,
+    file: Annotated[Path | None, typer.Option(help="Read the text from this file.")] = None,
     image: Annotated[Path | None, typer.Option(help="Draw into this .png file.")] = None,
     revision: options.Revision = None,
     overwrite: options.Overwrite = False,
@@ -22,12 +23,16 @@ def show_mask(
 ) -> None:
     """Draw which tokens see which, in local and global layers. Needs no weights."""
     from flaxmodels import mask_drawing
+    from flaxmodels.readers import read_lines
 
+    if (text is None) == (file is None):
+        raise fm.UserError("Give either TEXT or --file.")
     if image and image.suffix.lower() != ".png":
         raise fm.UserError(f"The image is a PNG, so its name must end in .png, unlike {image}.")
     if image and image.exists() and not overwrite:
         raise fm.UserError(f"{image} exists. Give a new name, or replace it with --overwrite.")
-    masks = fm.attention_masks(model, text, revision=revision)
+    whole = "\n".join(read_lines(file)) if file else text
+    masks = fm.attention_masks(model, whole, revision=revision)
     if image:
         encoded = io.BytesIO()
         mask_drawing.as_image(masks).save(encoded, "png")

@@ -37,8 +37,11 @@ _PORTED = {
     "device": "Leave it out: the model goes to JAX's default device, or to `mesh`.",
     "device_map": "Leave it out: the model goes to JAX's default device, or to `mesh`.",
     "ignore_mismatched_sizes": "Leave it out: another `num_labels` draws a new classifier.",
+    "load_in_4bit": 'Pass quantize="int4".',
+    "load_in_8bit": 'Pass quantize="int8".',
     "output_attentions": "Pass it when you call the model.",
     "output_hidden_states": "Pass it when you call the model.",
+    "quantization_config": 'Pass quantize="int8" or "int4".',
     "trust_remote_code": "Leave it out: a checkpoint's code is neither needed nor run.",
 }
 
@@ -93,13 +96,11 @@ def load(
     elif isinstance(source, str | os.PathLike):
         folder = with_base(open_folder(source, **hub_options), base, hub_options)
         staging.saved_files(folder)  # Refuses the format of a later release.
-        label, files = folder.label, sentence_transformers.read_files(folder)
+        label, files = folder.label, usage_files(folder)
         own_config = _as_config(folder.read_json(CONFIG) if config is None else config)
         config = own_config.replace(**options)
         tokenizer = _tokenizer(folder)
         weights = _stored_weights(folder, config, quantize)
-        if folder.has(GENERATION_CONFIG):
-            files = {**files, GENERATION_CONFIG: folder.path(GENERATION_CONFIG).read_bytes()}
     else:
         raise UserError(f"Cannot load a {type(source).__name__}: give a name or a state dict.")
 
@@ -144,17 +145,23 @@ def convert_checkpoint(
     """
     check_choice("format", format, (None, *FORMATS))
     staging.check_destination(destination, overwrite)
-    if format is None:
-        hub_options = {key: options[key] for key in HUB_OPTIONS if key in options}
-        is_orbax = (
-            not isinstance(source, Mapping) and open_folder(source, **hub_options).orbax_params
-        )
-        format = "transformers" if is_orbax and not options.get("quantize") else "orbax"
-    # Nothing is computed, so the weights need not fit an accelerator.
+    hub_options = {key: options[key] for key in HUB_OPTIONS if key in options}
+    is_orbax = not isinstance(source, Mapping) and open_folder(source, **hub_options).orbax_params
+    # The model does not run, so its weights need not fit an accelerator.
     has_cpu = "cpu" in (os.environ.get("JAX_PLATFORMS") or "cpu")
     with jax.default_device("cpu" if has_cpu else None):
-        load(source, **options).save(destination, format=format, overwrite=overwrite)
+        model = load(source, **options)
+        format = format or ("transformers" if is_orbax and not model.quantize else "orbax")
+        model.save(destination, format=format, overwrite=overwrite)
     return format
+
+
+def usage_files(folder: Folder) -> dict[str, bytes]:
+    """What a model's folder says of its use: how it pools, and how it generates."""
+    files = sentence_transformers.read_files(folder)
+    if folder.has(GENERATION_CONFIG):
+        files[GENERATION_CONFIG] = folder.path(GENERATION_CONFIG).read_bytes()
+    return files
 
 
 def _as_config(config: Any) -> ModelConfig:

@@ -13,6 +13,7 @@ from flaxmodels.convert.pytorch import export_tensors
 from flaxmodels.convert.stored import flatten
 from flaxmodels.loading.accounting import flat_shapes
 from tests.checkpoints import published
+from tests.helpers import assert_close
 
 pytestmark = pytest.mark.slow
 
@@ -74,7 +75,8 @@ def test_gemma_2_9b_generates_in_int4(shared):
     held = sum(x.nbytes for x in jax.tree.leaves(m.params))
     assert m.num_parameters == 9_241_705_984 and held < 0.29 * 2 * m.num_parameters
 
-    ids = np.asarray(m.generate([[2, 100, 200]], max_new_tokens=2, eos_token_id=None))
-    logits = np.asarray(m(ids[:, :-1], logits_to_keep=2).logits)[0]
-    # Greedy choices, up to bfloat16's rounding, of a pass with no cache.
-    assert (logits.max(axis=1) - logits[[0, 1], ids[0, -2:]] < 0.1 * logits.std()).all()
+    ids = m.generate([[2, 100, 200]], max_new_tokens=2, eos_token_id=None)
+    assert ids.shape == (1, 5)
+    cache = m(ids[:, :-1], use_cache=True, logits_to_keep=1).past_key_values
+    step = m(ids[:, -1:], past_key_values=cache).logits
+    assert_close(step, m(ids, logits_to_keep=1).logits, 0.05)

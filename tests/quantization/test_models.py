@@ -100,6 +100,7 @@ def test_the_command_quantizes_an_orbax_folder_as_it_would_the_original(source, 
     run_command(capsys, "convert", tmp_path / "orbax", tmp_path / "int4", "--quantize", "int4")
     assert_same_params(fm.load(tmp_path / "int4"), fm.load(source, quantize="int4"))
 
+    assert fm.convert_checkpoint(tmp_path / "int4", tmp_path / "copy") == "orbax"
     other = fm.load(tmp_path / "int4", head="sequence-classification", dtype="bfloat16")
     assert (other.quantize, other.config.dtype) == ("int4", "bfloat16")
 
