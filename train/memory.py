@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from flaxmodels.layers.stack import find_pattern
 from flaxmodels.models import Model, param_shapes
 from flaxmodels.train.objectives.vocabulary_loss import chunking
 from flaxmodels.train.step import TrainStep
@@ -15,23 +16,34 @@ _SPLIT_BY_TENSOR = {"intermediate_size", "num_attention_heads", "num_key_value_h
 
 def memory_per_device(step: TrainStep) -> dict[str, int]:
     """Bytes by what they hold. Only the state's are exact."""
-    state = step.abstract_state
-    return {
+    state, teacher = step.abstract_state, getattr(step.objective, "teacher", None)
+    parts = {
         "state": _shard_bytes(state),
         "gradients": _shard_bytes(state.params) * (1 + (step.config.accumulation > 1)),
         "activations": _activation_bytes(step),
-        "vocabulary": _vocabulary_bytes(step),
+        "vocabulary": _vocabulary_bytes(step, 2 if teacher else 1),
     }
+    return parts | ({"teacher": _teacher_bytes(step, teacher.model)} if teacher else {})
 
 
-def _vocabulary_bytes(step: TrainStep) -> int:
+def _vocabulary_bytes(step: TrainStep, models: int) -> int:
     """A gathered table, each head's gradient for it, and a chunk of logits with its gradient."""
     model = step.objective.model
     config, width = model.config, jnp.dtype(model.dtype).itemsize
     targets = [x.shape[-1] for name, x in step.abstract_batch.items() if name.startswith("labels")]
-    chunk = max(chunking(count, config.vocab_size)[1] for count in targets)
-    per_entry = config.hidden_size * (width + 4 * len(targets)) + chunk * (4 + width)
+    chunk = max(chunking(count, config.vocab_size, models)[1] for count in targets)
+    per_entry = config.hidden_size * (width + 4 * len(targets)) + chunk * (4 * models + width)
     return per_entry * config.vocab_size // step.mesh.shape["tensor"]
+
+
+def _teacher_bytes(step: TrainStep, teacher: Model) -> int:
+    """Its gathered table and group of layers, and one MLP's activations. Its weights are state."""
+    config = teacher.config
+    stacked = jax.tree.leaves(param_shapes(teacher)["model"].get("layers"))
+    group = find_pattern(config.layer_types).period * sum(x.size // x.shape[0] for x in stacked)
+    mlp = 3 * step.layout.rows * step.config.data.length * config.intermediate_size
+    values = config.vocab_size * config.hidden_size + group + mlp
+    return values * jnp.dtype(teacher.dtype).itemsize // step.mesh.shape["tensor"]
 
 
 def _activation_bytes(step: TrainStep) -> int:

@@ -85,7 +85,8 @@ def plan(
         raise UserError(f"mfu is a share above 0 and at most 1, such as 0.4, not {mfu}.")
     chip, devices, slices = _parse(topology)
     branch = branch_start(config) if config.branch != REQUIRED else None
-    origin = os.fspath(branch.run.model) if branch else config.init
+    init = config.init if config.init != REQUIRED else None
+    origin = os.fspath(branch.run.model) if branch else init
     model = model_config(config, read_config(origin) if origin else None)
     axes = cluster.mesh_axes(config, devices, model.num_attention_heads)
     shape = mesh_shape(devices, slices, chip.platform, **axes)

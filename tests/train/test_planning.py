@@ -1,5 +1,7 @@
+import dataclasses
 import json
 
+import numpy as np
 import pytest
 
 from flaxmodels.cli import main
@@ -35,6 +37,52 @@ def test_the_papers_run_on_256_chips(capsys):
     assert made["days"] == pytest.approx(made["flops"] / (0.5 * 256 * 459e12) / 86_400)
 
 
+@pytest.mark.parametrize("size", ["2b", "9b", "27b"])
+def test_gemma_2s_presets_are_the_published_models(shared, size):
+    published = json.loads((shared / f"reference/configs/gemma-2-{size}/config.json").read_text())
+    theirs = dataclasses.replace(
+        config_from_dict(published), architectures=(), dtype=None, extras={}
+    )
+    assert model_config(load_run_config(f"gemma-2-{size}")) == theirs
+
+
+@pytest.mark.parametrize(
+    ("size", "parameters", "tokens", "layers", "width", "heads_width"),
+    [
+        ("2b", 2_614_341_888, 2e12, 26, 2304, 2048),
+        pytest.param("9b", 9_241_705_984, 8e12, 42, 3584, 4096, marks=pytest.mark.slow),
+        pytest.param("27b", 27_227_128_320, 13e12, 46, 4608, 4096, marks=pytest.mark.slow),
+    ],
+)
+def test_gemma_2_on_256_chips(size, parameters, tokens, layers, width, heads_width):
+    made = plan(f"gemma-2-{size}", topology="v5p-512")
+    assert (made.parameters, made.exported_parameters) == (parameters, parameters) and made.fits
+    assert made.tokens == pytest.approx(tokens, rel=1e-5)
+    # The tied table is multiplied once. A token sees those before it, in half the layers 4,096.
+    seen = np.arange(1, 8193)
+    keys = (seen.mean() + np.minimum(seen, 4096).mean()) / 2
+    per_token = 6 * (parameters - (4 * layers + 1) * width) + 12 * layers * keys * heads_width
+    assert made.flops == pytest.approx(made.tokens * per_token, rel=1e-9)
+
+
+@pytest.mark.slow
+def test_a_teacher_adds_its_forward_pass_and_its_share_of_weights():
+    def planned(preset, *settings):
+        return plan(preset, [*settings, "remat=full"], topology="v5p-512")
+
+    alone, teacher = (
+        planned("ultrabert-150m"),
+        planned("ultrabert-1.3b", "objective.mask_ratios=[0.05]"),
+    )
+    taught = planned("ultrabert-150m-distil", "objective.teacher=ultrabert-1.3b")
+    assert taught.parameters == alone.parameters
+    assert taught.flops == pytest.approx(alone.flops + 0.8 * teacher.flops / 3)
+    # Kernels take two bytes and the two tables four, on each of 16 devices.
+    frozen = 2 * (teacher.parameters + 2 * 49_152 * 2048) / 16
+    added = taught.memory_parts["state"] - alone.memory_parts["state"]
+    assert added == pytest.approx(frozen, rel=0.01)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("preset", "topology", "mesh", "fits"),
@@ -64,13 +112,20 @@ def test_a_bad_request_is_named(options, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", ["150m", "380m"])
-@pytest.mark.parametrize(("stage", "batch_size"), [("", 64), ("-32k", 8)])
-def test_memory_is_within_a_fifth_of_the_h100_compilers(size, stage, batch_size):
+@pytest.mark.parametrize(
+    "run",
+    [
+        *(f"ultrabert-{size} batch_size=64 attention=gpu" for size in ("150m", "380m")),
+        *(f"ultrabert-{size}-32k batch_size=8 attention=gpu" for size in ("150m", "380m")),
+        "ultrabert-150m-distil batch_size=64 attention=gpu objective.teacher=ultrabert-1.3b",
+        *(f"gemma-2-{size} batch_size=8" for size in ("2b", "9b", "27b")),
+        "gemma-2-2b-distil batch_size=8 objective.teacher=gemma-2-27b",
+    ],
+)
+def test_memory_is_within_a_fifth_of_the_h100_compilers(run):
     mesh = make_mesh(devices=absent_h100s(8))
-    config = load_run_config(
-        f"ultrabert-{size}{stage}", {"batch_size": batch_size, "attention": "gpu"}
-    )
+    preset, *settings = run.split()
+    config = load_run_config(preset, settings)
     found = TrainStep(config, mesh).lower().compile().memory_analysis()
     held = found.argument_size_in_bytes + found.output_size_in_bytes - found.alias_size_in_bytes
     ratio = plan(config, topology="h100-8").memory_bytes / (held + found.temp_size_in_bytes)

@@ -49,7 +49,7 @@ class CausalLM(LanguageModel):
 
     def example(self, row: Row, index: int, rng: np.random.Generator) -> LabelledRow:
         ids, segments = row
-        following = np.append(segments[1:], 0)
+        following = np.pad(segments[1:], (0, 1))
         real = segments != 0
         labels = np.where(real & (following == segments), np.roll(ids, -1), IGNORED)
         if self._eos_id is not None:

@@ -12,6 +12,7 @@ from flaxmodels.configs.errors import UserError, check_choice
 from flaxmodels.convert import stored
 from flaxmodels.loading.loaded_model import LoadedModel, to_host
 from flaxmodels.loading.loader import load
+from flaxmodels.quantization import scheme_of
 from flaxmodels.sharding import param_shardings
 from flaxmodels.train.pruning import calibration, importance
 from flaxmodels.train.pruning.cutting import Cutter, orthogonal_projection
@@ -55,8 +56,7 @@ def prune(
     if data is None and ranking == "activations":
         raise UserError("Ranking by activations needs data: some text like the model's own.")
     loaded = model if isinstance(model, LoadedModel) else load(model)
-    weights = stored.flatten(loaded.params, loaded.head)
-    if not all(isinstance(each, jax.Array | np.ndarray) for each in weights.values()):
+    if scheme_of(loaded.params):
         raise UserError("A quantized model cannot be pruned. Prune first, and then quantize.")
     target = target_config(loaded.config, to, widths)
 
@@ -78,6 +78,7 @@ def prune(
             name
         ]
 
+    weights = stored.flatten(loaded.params, loaded.head)
     params = {path: placed(path, weight) for path, weight in sorted(weights.items())}
     return LoadedModel(
         loaded.model.clone(config=target),
