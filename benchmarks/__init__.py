@@ -9,6 +9,7 @@ SUITES = (
     "attention",
     "inference",
     "embedding",
+    "decoding",
     "evaluation",
     "loading",
     "training",
