@@ -168,7 +168,8 @@ def _print_scores(results: Sequence[dict[str, Any]]) -> None:
             ]
         )
     _print_table(rows, text_columns=3)
-    print(printable(f"\n{first['task']} on {first['data']} (sha256 {first['data_sha256'][:12]})"))
+    data = first["data_read"][0] if len(first["data_read"]) == 1 else first["data"]
+    print(printable(f"\n{first['task']} on {data} (sha256 {first['data_sha256'][:12]})"))
     shared = (f"{name}={facts[0][name]!r}" for name in names if name not in varying)
     print(printable(", ".join([*shared, f"on {first['devices']}"])))
 

@@ -95,6 +95,7 @@ def results(
     paths = [data] if isinstance(data, str | os.PathLike) else data
     about_data = {
         "data": ", ".join(map(os.fspath, paths)),
+        "data_read": scorer.sources,
         "data_sha256": provenance.data_hash(scorer.files),
     }
 

@@ -21,12 +21,12 @@ class _TextTask(Task):
     def __init__(self, data: Data, split: str | None, columns: Mapping[str, str] | None) -> None:
         data = with_split(data, split)
         self.files = readers.source_files(data, split="test")
-        self.texts = [each.text for each in readers.read_texts(data, split="test", columns=columns)]
+        self.records = list(readers.read_texts(data, split="test", columns=columns))
 
     def _tokens(self, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
         """Each text's ids, without the special tokens that frame it."""
-        for first in range(0, len(self.texts), _TEXTS_AT_ONCE):
-            texts = self.texts[first : first + _TEXTS_AT_ONCE]
+        for first in range(0, len(self.records), _TEXTS_AT_ONCE):
+            texts = [record.text for record in self.records[first : first + _TEXTS_AT_ONCE]]
             for ids in tokenizer.encode_batch(texts, add_special_tokens=False):
                 yield np.array(ids, np.int32)
 
@@ -73,7 +73,7 @@ class Perplexity(_TextTask):
         loss, _, tokens = _means(scorer(probes, progress))
         return Scores(
             {"perplexity": float(np.exp(loss)), "loss": loss},
-            {"texts": len(self.texts), "tokens": tokens},
+            {"texts": len(self.records), "tokens": tokens},
             {"max_length": length, "stride": stride},
         )
 
@@ -110,7 +110,7 @@ class MaskedLoss(_TextTask):
         loss, accuracy, tokens = _means(scorer(probes, progress))
         return Scores(
             {"loss": loss, "accuracy": accuracy},
-            {"texts": len(self.texts), "tokens": tokens},
+            {"texts": len(self.records), "tokens": tokens},
             {"max_length": length, "mask_ratio": self.mask_ratio, "seed": self.seed},
         )
 

@@ -22,7 +22,7 @@ class Similarity(Task):
     ) -> None:
         data = with_split(data, split)
         self.files = readers.source_files(data, split="test")
-        self.pairs = list(readers.read_scored_pairs(data, split="test", columns=columns))
+        self.records = list(readers.read_scored_pairs(data, split="test", columns=columns))
         self.max_length, self.prompt_name, self.prompt = max_length, prompt_name, prompt
 
     def score(
@@ -31,7 +31,7 @@ class Similarity(Task):
         embedder = Embedder(model, batch_tokens, self.max_length)
         prompt = embedder.prompt(self.prompt_name, self.prompt)
         # A text is embedded once however often it comes, so equal pairs tie.
-        texts = sorted({text for pair in self.pairs for text in (pair.text, pair.text_pair)})
+        texts = sorted({text for pair in self.records for text in (pair.text, pair.text_pair)})
         vectors = dict(zip(texts, embedder.vectors(texts, prompt, progress), strict=True))
 
         def similarity(first: str, second: str) -> float:
@@ -40,10 +40,10 @@ class Similarity(Task):
                 return 1.0
             return float(embedder.paired(vectors[first], vectors[second]))
 
-        found = [similarity(pair.text, pair.text_pair) for pair in self.pairs]
-        wanted = [pair.score for pair in self.pairs]
+        found = [similarity(pair.text, pair.text_pair) for pair in self.records]
+        wanted = [pair.score for pair in self.records]
         return Scores(
             {"spearman": spearman(found, wanted), "pearson": pearson(found, wanted)},
-            {"pairs": len(self.pairs)},
+            {"pairs": len(self.records)},
             embedder.settings | {"prompt": prompt},
         )

@@ -38,6 +38,18 @@ class Task(abc.ABC):
     # The head that the checkpoint must have; None if the task reads the encoder's output.
     head: ClassVar[str | None] = None
     files: Sequence[os.PathLike[str]]
+    # What a reader gave, if the task keeps it.
+    records: Sequence[Any] = ()
+
+    @property
+    def sources(self) -> list[str]:
+        """The files that were read, each as FILE#SPLIT if it holds several splits."""
+        places = dict.fromkeys(record.place.rpartition(", record ")[0] for record in self.records)
+        return [
+            source
+            for file in map(os.fspath, self.files)
+            for source in [place for place in places if place.startswith(f"{file}#")] or [file]
+        ]
 
     @classmethod
     def load(cls, source: Source, **options: Any) -> loading.LoadedModel:

@@ -87,6 +87,11 @@ def test_the_hash_of_weights_ignores_their_format_and_mesh(root, tmp_path, monke
     assert provenance.weights_hash(model) == expected
 
 
+def test_the_split_that_stands_in_for_test_is_recorded(tmp_path):
+    (data := tmp_path / "texts.json").write_text(json.dumps({"train": ["a"], "dev": ["the cat"]}))
+    assert fm.evaluate(tiny_loaded(), "mlm", data)["data_read"] == [f"{data}#dev"]
+
+
 def test_a_hub_token_is_never_recorded(root, tmp_path):
     data = write_lines(tmp_path / "texts.jsonl", [{"text": "the cat"}])
     result = fm.evaluate(root / "first", "mlm", data, token="hf_secret", rms_norm_eps=1e-3)
