@@ -8,7 +8,7 @@ INSTALL = -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST = .venv/bin/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
 # These compile for H100s, which takes the CUDA build of jax but no GPU.
-H100_TESTS = tests/attention/test_h100_compile.py tests/train/test_planning.py
+H100_TESTS = tests/attention/test_h100_compile.py tests/train/test_planning.py tests/generation/test_h100_compile.py
 
 .PHONY: demo gpu test test-all lint wheel-check
 

@@ -16,6 +16,7 @@ class NameTable:
         layer: the modules of a layer, below `layers.N.`.
         heads: the modules of all heads.
         by_head: entries of `heads` that one head names differently.
+        ignored: how the names of tensors end that older files hold and that are not weights.
         aliases: other spellings of a tensor's name, which are read and never written.
     """
 
@@ -24,6 +25,7 @@ class NameTable:
     layer: Mapping[str, str]
     heads: Mapping[str, str]
     by_head: Mapping[str, Mapping[str, str]] = dataclasses.field(default_factory=dict)
+    ignored: tuple[str, ...] = ()
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def canonical(self, name: str) -> str:
@@ -48,6 +50,7 @@ _LLAMA = NameTable(
     trunk={"embed_tokens": "embed_tokens", "norm": "norm"},
     layer=_LLAMA_LAYER,
     heads={"decoder": "lm_head", "classifier": "score"},
+    ignored=(".rotary_emb.inv_freq",),
 )
 
 TABLES = {

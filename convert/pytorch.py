@@ -84,7 +84,7 @@ class PyTorchWeights:
     def __init__(self, tensors: Mapping[str, Tensor], table: NameTable) -> None:
         self._table = table
         self._stored_names: dict[str, str] = {}
-        for name in tensors:
+        for name in (name for name in tensors if not name.endswith(table.ignored)):
             if (other := self._stored_names.setdefault(table.canonical(name), name)) != name:
                 raise UserError(f"The checkpoint holds one tensor twice: as {other} and {name}.")
         self._tensors = {key: tensors[name] for key, name in self._stored_names.items()}

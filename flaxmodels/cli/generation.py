@@ -157,10 +157,12 @@ def _typed_lines() -> Iterator[str]:
 
 def _settings(context: typer.Context) -> dict[str, Any]:
     """The settings that were given, checked before a model is loaded."""
-    from flaxmodels.generation import GenerationConfig
+    from flaxmodels.generation.settings import SAMPLING, GenerationConfig
 
     values = {name: context.params[parameter] for parameter, name in _SETTINGS.items()}
     given = {name: value for name, value in values.items() if value not in (None, (), [])}
+    if given.keys() & SAMPLING:
+        given.setdefault("do_sample", True)
     GenerationConfig(**given)
     return given
 

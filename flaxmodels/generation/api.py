@@ -17,11 +17,12 @@ from flaxmodels.generation.batch import (
     check_can_generate,
     new_row,
     settled,
+    whole_shards,
 )
 from flaxmodels.generation.prompts import end_of_turn_ids
 from flaxmodels.generation.settings import GenerationConfig
 from flaxmodels.loading import LoadedModel, inputs
-from flaxmodels.sharding import batch_shards
+from flaxmodels.sharding import partition_spec
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +72,9 @@ def generate(
     if streamer is not None:
         streamer.put(ids)
     shown = 0
-    for _ in Batch(model, settings, rows, len(rows)).run(is_watched=streamer is not None):
+    for _ in Batch(model, settings, rows, whole_shards(model, len(rows))).run(
+        is_watched=streamer is not None
+    ):
         for column in () if streamer is None else columns(shown):
             streamer.put(column)
             shown += 1
@@ -105,9 +108,8 @@ def completions(
     """`complete` for a stream of prompts, each with its `text_settings`."""
     if batch_size is not None and batch_size < 1:
         raise UserError(f"batch_size must be at least 1, not {batch_size}.")
-    shards = 1 if model.mesh is None else batch_shards(model.mesh)
     per_device = _CPU_ROWS if jax.default_backend() == "cpu" else _ACCELERATOR_ROWS
-    most = batch_size or per_device * shards
+    most = batch_size or per_device * whole_shards(model, 1)
     repeated = (each for each in requests for _ in range(each[1].num_return_sequences))
     rows = (
         (text_row(model, settings, prompt, number), settings)
@@ -120,7 +122,7 @@ def completions(
             while alike:
                 size = batch_size or min(most, _rows_that_fit(model, alike))
                 chosen, alike = alike[:size], alike[size:]
-                size = min(size, power_of_two(len(chosen)))
+                size = whole_shards(model, min(size, power_of_two(len(chosen))))
                 for _ in Batch(model, settings, chosen, size).run(is_watched=False):
                     pass
         yield from (completion_of(row) for row, _ in window)
@@ -137,12 +139,14 @@ def stream_with(
     return pieces(Batch(model, settings, [text_row(model, settings, prompt)], 1))
 
 
-def text_settings(model: LoadedModel, is_chat: bool, **given: Any) -> GenerationConfig:
+def text_settings(
+    model: LoadedModel, is_chat: bool, chat_template: str | None = None, **given: Any
+) -> GenerationConfig:
     """The settings of a call that makes text. A reply also ends where its template would end it."""
     check_can_generate(model, needs_text=True)
     settings = settled(model, GenerationConfig.of(model, **given))
     if is_chat and model.tokenizer is not None and "eos_token_id" not in given:
-        return settings.stopping_at(end_of_turn_ids(model.tokenizer))
+        return settings.stopping_at(end_of_turn_ids(model.tokenizer, chat_template))
     return settings
 
 
@@ -173,11 +177,13 @@ def completion_of(row: Row) -> Completion:
 
 
 def _rows_that_fit(model: LoadedModel, rows: Sequence[Row]) -> int:
-    """A power of two, by the bytes of a cache in which no layer is local."""
-    config, devices = model.config, 1 if model.mesh is None else model.mesh.size
-    per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    """A power of two for each device, by the bytes of a cache in which no layer is local."""
+    config, heads = model.config, model.config.num_key_value_heads
+    if model.mesh is not None and partition_spec(["heads"], [heads], model.mesh)[0]:
+        heads //= model.mesh.shape["tensor"]
+    per_token = 2 * config.num_hidden_layers * heads * config.head_dim
     per_row = per_token * np.dtype(model.model.dtype).itemsize * capacity_for(rows)
-    return power_of_two(_CACHE_BYTES * devices // per_row // 2 + 1)
+    return power_of_two(_CACHE_BYTES // per_row // 2 + 1) * whole_shards(model, 1)
 
 
 def _prompts(

@@ -19,6 +19,7 @@ from flaxmodels.hardware import target_device
 from flaxmodels.layers.cache import KVCache, bucket_capacity
 from flaxmodels.loading import LoadedModel
 from flaxmodels.loading.inputs import max_length
+from flaxmodels.sharding import batch_shards
 
 # The tokens of all rows in one chunk of prefill, which bound its activations.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 1024, 8192
@@ -73,7 +74,7 @@ def settled(model: LoadedModel, settings: GenerationConfig) -> GenerationConfig:
     """The settings with a seed, and with stop ids for stop strings that texts leave out."""
     if settings.seed is None:
         seed = np.int32(secrets.randbits(31))
-        if jax.process_count() > 1:
+        if not settings.is_greedy and model.mesh is not None and model.mesh.is_multi_process:
             seed = multihost_utils.broadcast_one_to_all(seed)
         settings = dataclasses.replace(settings, seed=int(seed))
     if settings.stop_strings and model.tokenizer is not None:
@@ -108,6 +109,11 @@ def new_row(
     if needs_text and model.tokenizer is not None:
         decoder = GrowingText(model.tokenizer, ids.tolist(), settings.stop_strings)
     return Row(ids.tolist(), number, min(budget, limit - len(ids)), decoder)
+
+
+def whole_shards(model: LoadedModel, rows: int) -> int:
+    """The least batch of at least `rows` that the mesh can split."""
+    return rows + -rows % (1 if model.mesh is None else batch_shards(model.mesh))
 
 
 def capacity_for(rows: Sequence[Row]) -> int:
@@ -166,7 +172,9 @@ class Batch:
         model, params = self.model.model, self.model.params
         capacity = self.cache.capacity if self.cache else capacity_for(self.rows)
         chunk = min(max(chunk_tokens // power_of_two(self.size), _SHORTEST_CHUNK), _LONGEST_CHUNK)
-        longest = max(len(row.prompt) for row in self.rows)
+        longest, config = max(len(row.prompt) for row in self.rows), self.model.config
+        if config.rope(config.layer_types[0])["rope_type"] in ("dynamic", "longrope"):
+            chunk = longest  # Their frequencies go by the length of the whole prompt.
         last: Any = None
         for start in range(self.cached, longest, chunk):
             ids = np.zeros((self.size, bucket_length(min(longest - start, chunk))), np.int32)

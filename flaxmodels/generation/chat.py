@@ -1,5 +1,6 @@
 """A conversation that keeps its cache between turns."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -35,6 +36,7 @@ class Chat:
         self._settings = text_settings(model, is_chat=True, **given)
         self._cache: KVCache | None = None
         self._cached_ids: list[int] = []
+        self._turns = itertools.count()
         self.messages: list[Message] = []
         self.reused_tokens = 0
         self.finish_reason: str | None = None
@@ -54,7 +56,7 @@ class Chat:
                 f"With this message the chat has {len(prompt)} tokens, and the model takes {limit}."
             )
         row = text_row(self._model, self._settings, prompt, default_budget=_REPLY_TOKENS)
-        row.number = len(self.messages) // 2  # Each turn has draws of its own.
+        row.number = next(self._turns)  # A turn that is asked again has new draws.
         return self._reply(text, row)
 
     def _reply(self, text: str, row: Row) -> Iterator[str]:

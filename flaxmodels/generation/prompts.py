@@ -19,17 +19,27 @@ def text_ids(tokenizer: Tokenizer, text: str) -> list[int]:
     return ids[1:] if ids[:2] == [bos, bos] else ids or [bos]
 
 
-def chat_ids(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[int]:
-    """The ids that ask for a reply, or for the rest of it if the last message is one."""
+def chat_ids(tokenizer: Tokenizer, messages: Sequence[Message], **options: Any) -> list[int]:
+    """The ids that ask for a reply, or for the rest of it if the last message is one.
+
+    `options` are `apply_chat_template`'s, such as `tools`.
+    """
+    if not (tokenizer.chat_template or options.get("chat_template")):
+        raise UserError(
+            "The model has no chat template, so it continues plain text only. Take its "
+            "instruction-tuned version, or set m.tokenizer.chat_template."
+        )
     for number, message in enumerate(messages, 1):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise UserError(f'Message {number} must be a dict with "role" and "content".')
         if not isinstance(message.get("content"), str) and "tool_calls" not in message:
             raise UserError(f'The "content" of message {number} must be a string.')
     if messages and is_reply(messages[-1]):
-        text = _around_reply(tokenizer, messages)[0]
+        text = _around_reply(tokenizer, messages, **options)[0]
     else:
-        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        text = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, tokenize=False, **options
+        )
     return tokenizer.encode(text, add_special_tokens=False)
 
 
@@ -37,22 +47,24 @@ def is_reply(message: Message) -> bool:
     return message["role"] == "assistant"
 
 
-def end_of_turn_ids(tokenizer: Tokenizer) -> list[int]:
+def end_of_turn_ids(tokenizer: Tokenizer, chat_template: str | None = None) -> list[int]:
     """The special token that the template closes a reply with, which configs often leave out."""
     turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello"}]
     try:
-        closing = _around_reply(tokenizer, turns)[1].lstrip()
+        closing = _around_reply(tokenizer, turns, chat_template=chat_template)[1].lstrip()
     except UserError:  # A template may insist on more, such as a system message.
         return []
     first = tokenizer.encode(closing, add_special_tokens=False)[:1]
     return [token for token in first if token in tokenizer.all_special_ids]
 
 
-def _around_reply(tokenizer: Tokenizer, messages: Sequence[Message]) -> tuple[str, str]:
+def _around_reply(
+    tokenizer: Tokenizer, messages: Sequence[Message], **options: Any
+) -> tuple[str, str]:
     """The rendered chat up to the end of the last message's content, and what follows that."""
     *earlier, last = messages
     marked = {**last, "content": f"{last.get('content') or ''}{_MARK}"}
-    text = tokenizer.apply_chat_template([*earlier, marked], tokenize=False)
+    text = tokenizer.apply_chat_template([*earlier, marked], tokenize=False, **options)
     before, found, after = text.rpartition(_MARK)
     if not found:
         raise UserError("The chat template leaves out the last message, so it cannot be continued.")

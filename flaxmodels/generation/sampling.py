@@ -27,6 +27,7 @@ class Sampler:
     repetition_penalty: float | None
     temperature: float | None
     top_p: float | None
+    min_p: float | None
     top_k: int | None = struct.field(pytree_node=False)
 
     @classmethod
@@ -40,6 +41,7 @@ class Sampler:
             penalty if penalty != 1 else None,
             settings.temperature if samples else None,
             settings.top_p if samples and settings.top_p < 1 else None,
+            settings.min_p if samples and settings.min_p else None,
             settings.top_k if samples and settings.top_k else None,
         )
 
@@ -72,6 +74,8 @@ class Sampler:
             shares = jax.nn.softmax(logits)
             before = (jnp.cumsum(shares, axis=1) - shares).at[:, 0].set(-1)
             logits = jnp.where(before < self.top_p, logits, -jnp.inf)
+        if self.min_p is not None:
+            logits = jnp.where(jnp.exp(logits) >= self.min_p, logits, -jnp.inf)
 
         def draw(seed: jax.Array, logits: jax.Array) -> jax.Array:
             key = jax.random.wrap_key_data(seed, impl="threefry2x32")

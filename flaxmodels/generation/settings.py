@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import json
+import logging
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
@@ -13,7 +14,12 @@ from flaxmodels.configs.fields import NonNegative, Positive, Reach, Size, checke
 from flaxmodels.convert.folders import GENERATION_CONFIG
 from flaxmodels.loading import LoadedModel
 
-# transformers' settings that change the tokens and that we lack, each with its value for "off".
+logger = logging.getLogger(__name__)
+
+_Share = Annotated[float, pydantic.Field(ge=0, le=1)]
+_TokenId = Annotated[int, pydantic.Field(ge=-1, lt=2**31)]
+
+# transformers' settings that change the result and that we lack, each with its value for "off".
 _LACKING: dict[str, Any] = {
     "bad_words_ids": None,
     "begin_suppress_tokens": None,
@@ -25,16 +31,18 @@ _LACKING: dict[str, Any] = {
     "forced_eos_token_id": None,
     "guidance_scale": 1,
     "min_length": 0,
-    "min_p": 0,
     "no_repeat_ngram_size": 0,
     "num_beams": 1,
+    "output_logits": False,
+    "output_scores": False,
     "penalty_alpha": 0,
+    "return_dict_in_generate": False,
     "sequence_bias": None,
     "suppress_tokens": None,
     "typical_p": 1,
 }
 # Ported scripts pass these, and they change no token.
-_HARMLESS = ("cache_implementation", "use_cache")
+_HARMLESS = ("cache_implementation", "tokenizer", "use_cache")
 # Passing None turns these off, and leaves any other setting at its default.
 _OFF: dict[str, Any] = {"eos_token_id": (), "stop_strings": (), "top_k": 0, "top_p": 1.0}
 
@@ -49,10 +57,11 @@ class GenerationConfig:
     do_sample: bool = False
     temperature: NonNegative = 1.0
     top_k: Reach = 50
-    top_p: Annotated[float, pydantic.Field(ge=0, le=1)] = 1.0
+    top_p: _Share = 1.0
+    min_p: _Share = 0.0
     repetition_penalty: Positive = 1.0
-    eos_token_id: tuple[int, ...] = ()
-    pad_token_id: int | None = None
+    eos_token_id: tuple[_TokenId, ...] = ()
+    pad_token_id: _TokenId | None = None
     stop_strings: tuple[Annotated[str, pydantic.Field(min_length=1)], ...] = ()
     num_return_sequences: Size = 1
     seed: Annotated[int, pydantic.Field(ge=0)] | None = None
@@ -72,25 +81,33 @@ class GenerationConfig:
         return not self.do_sample or self.temperature == 0
 
     @classmethod
-    def of(cls, model: LoadedModel, **given: Any) -> Self:
-        """The checkpoint's settings, under those `given`."""
+    def of(cls, model: LoadedModel, generation_config: Any = None, **given: Any) -> Self:
+        """The checkpoint's settings, under any `generation_config`, under those `given`."""
         for name in sorted(given.keys() - set(SETTINGS)):
             close = difflib.get_close_matches(name, SETTINGS, n=1)
             hint = f" Did you mean {close[0]}?" if close else ""
             raise UserError(f"Generation has no setting {name}.{hint}")
         turned_off = {name: _OFF[name] for name in _OFF.keys() & given.keys() - _set(given).keys()}
         ids = {name: getattr(model.config, name) for name in ("eos_token_id", "pad_token_id")}
-        values = _set(ids) | _set(_saved(model)) | _set(given) | turned_off
+        values = (
+            _set(ids)
+            | _set(_saved(model))
+            | _set(_as_dict(generation_config))
+            | _set(given)
+            | turned_off
+        )
         for name, off in _LACKING.items():
             if given.get(name, values.get(name)) not in (None, off, []):
                 origin = "" if name in given else f", which {GENERATION_CONFIG} sets"
-                raise UserError(f"There is no support for {name}{origin}. Pass {name}={off}.")
+                cure = "Leave it out" if name in given else f"Remove it there, or pass {name}={off}"
+                raise UserError(f"There is no support for {name}{origin}. {cure}.")
 
         given = _set(given)
         if "max_length" in given and "max_new_tokens" not in given:
             values["max_new_tokens"] = None
-        if "do_sample" not in given and given.keys() & {"temperature", "top_k", "top_p"}:
-            values["do_sample"] = True
+        unused = [name for name in SAMPLING if given.get(name) not in (None, 0, 1)]
+        if unused and not values.get("do_sample") and "do_sample" not in given:
+            logger.warning(f"Without do_sample=True, generation is greedy and ignores {unused[0]}.")
         return cls(**{name: values[name] for name in _FIELDS if name in values})
 
     def stopping_at(self, ids: list[int]) -> Self:
@@ -110,11 +127,20 @@ class GenerationConfig:
 
 
 _FIELDS = tuple(field.name for field in dataclasses.fields(GenerationConfig))
-SETTINGS = (*_FIELDS, *_LACKING, *_HARMLESS)
+SETTINGS = (*_FIELDS, *_LACKING, *_HARMLESS, "generation_config")
+SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
 
 def _set(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
+
+
+def _as_dict(config: Any) -> Mapping[str, Any]:
+    """A dict, or a `GenerationConfig`: ours or transformers'."""
+    if isinstance(config, GenerationConfig):
+        return {name: value for name, value in vars(config).items() if value != ()}
+    values = config.to_dict() if hasattr(config, "to_dict") else config or {}
+    return checked("generation_config", values, Mapping[str, Any])
 
 
 def _saved(model: LoadedModel) -> Mapping[str, Any]:

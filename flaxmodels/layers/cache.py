@@ -18,6 +18,7 @@ from flaxmodels.attention.cached import attend_to_stack
 from flaxmodels.buckets import bucket_length, power_of_two
 from flaxmodels.configs import ModelConfig
 from flaxmodels.configs.errors import UserError
+from flaxmodels.hardware import target_device
 from flaxmodels.sharding import constrain
 
 EMPTY = -1
@@ -40,6 +41,7 @@ class KVCache:
         lengths: how many real tokens each row has had [batch].
         next_column: how many tokens each row has had, padding included [batch].
         capacity: the most real tokens in a row.
+        dtype: the name of the model's.
     """
 
     stores: dict[str, Store]
@@ -47,6 +49,7 @@ class KVCache:
     lengths: jax.Array
     next_column: jax.Array
     capacity: int = struct.field(pytree_node=False)
+    dtype: str = struct.field(pytree_node=False)
 
     @classmethod
     def empty(
@@ -65,7 +68,13 @@ class KVCache:
             shape = batch, heads, layers, slots, config.head_dim
             stores[kind] = Store(*(_sharded(jnp.zeros(shape, _bits(dtype))) for _ in range(2)))
             columns[kind] = jnp.full((batch, slots), EMPTY, jnp.int32)
-        return cls(stores, columns, *(jnp.zeros(batch, jnp.int32) for _ in range(2)), capacity)
+        return cls(
+            stores,
+            columns,
+            *(jnp.zeros(batch, jnp.int32) for _ in range(2)),
+            capacity,
+            jnp.dtype(dtype).name,
+        )
 
     def get_seq_length(self) -> int:
         """How many columns have been cached, as transformers' caches say it."""
@@ -85,8 +94,8 @@ class KVCache:
 
     def admit(self, real: jax.Array, is_new: bool) -> tuple[dict[str, "Access"], Self]:
         """Gives slots to tokens [batch, time]: each layer type's `Access`, and the cache to be."""
-        own = self.next_column[:, None] + jnp.arange(real.shape[1])
-        ranks = self.lengths[:, None] + jnp.cumsum(real, axis=1) - 1
+        own = self.next_column[:, None] + jnp.arange(real.shape[1], dtype=jnp.int32)
+        ranks = self.lengths[:, None] + jnp.cumsum(real, axis=1, dtype=jnp.int32) - 1
         lengths = ranks[:, -1] + 1
         accesses = {}
         for kind, before in self.columns.items():
@@ -164,11 +173,16 @@ class Access:
         return attend_to_stack(query, *store, self.layer, self.filled, **options | tokens)
 
 
-def check_cache(cache: object, batch: int) -> None:
+def check_cache(cache: object, config: ModelConfig, dtype: DTypeLike, batch: int) -> None:
     if not isinstance(cache, KVCache):
         raise UserError(f"past_key_values must be a KVCache, not {type(cache).__name__}.")
     if len(cache.lengths) != batch:
         raise UserError(f"past_key_values has {len(cache.lengths)} rows, and the input {batch}.")
+    found = {kind: (*x.shape[1:3], x.shape[4]) for kind, (x, _) in cache.stores.items()}
+    types, heads = config.layer_types, config.num_key_value_heads
+    wanted = {kind: (heads, types.count(kind), config.head_dim) for kind in types}
+    if (found, cache.dtype) != (wanted, jnp.dtype(dtype).name):
+        raise UserError("past_key_values comes from a model of another shape or dtype.")
 
 
 def bucket_capacity(tokens: int) -> int:
@@ -205,7 +219,8 @@ def _enlarged(cache: KVCache | None, *shape: Any) -> KVCache:
 
 def _bits(dtype: DTypeLike) -> DTypeLike:
     # The CPU's compiler widens a whole array of 16-bit floats to update a part, but not integers.
-    return jnp.uint16 if jnp.dtype(dtype).itemsize == 2 else dtype
+    as_bits = jnp.dtype(dtype).itemsize == 2 and target_device().platform == "cpu"
+    return jnp.uint16 if as_bits else dtype
 
 
 def _sharded(stack: jax.Array) -> jax.Array:

@@ -108,14 +108,12 @@ def kept_indices(logits_to_keep: Any, head: str, length: int) -> np.ndarray:
     return kept
 
 
-def cache_with_room(cache: KVCache | None, model: Model, arrays: dict[str, np.ndarray]) -> KVCache:
-    """A cache that can take these inputs too: the given one, a larger copy or a new one."""
+def cache_with_room(cache: KVCache, model: Model, arrays: dict[str, np.ndarray]) -> KVCache:
+    """`cache`, or a larger copy if it cannot take these inputs too."""
     batch, length = tokens_shape(arrays)
+    check_cache(cache, model.config, model.dtype, batch)
     counts = arrays.get("attention_mask", np.ones((batch, length), int)).sum(axis=1)
-    if cache is not None:
-        check_cache(cache, batch)
-        counts = counts + np.asarray(cache.lengths)
-    if (needed := int(counts.max())) > (limit := max_length(model.config)):
+    if (needed := int((cache.lengths + counts).max())) > (limit := max_length(model.config)):
         raise UserError(f"With the cache a row has {needed} tokens, and the model takes {limit}.")
     return with_room(cache, model.config, model.dtype, batch, needed)
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 import math
 import os
 from collections.abc import Mapping
@@ -22,12 +23,14 @@ from flaxmodels.convert.names import TABLES
 from flaxmodels.convert.pytorch import export_tensors
 from flaxmodels.convert.tensors import write_safetensors
 from flaxmodels.inference import jit_inference
-from flaxmodels.layers.cache import KVCache
+from flaxmodels.layers.cache import KVCache, bucket_capacity
 from flaxmodels.layers.segments import count_segments
 from flaxmodels.loading import accounting, inputs
 from flaxmodels.loading.quantized import as_arrays
 from flaxmodels.quantization import scheme_of
 from flaxmodels.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 FORMATS = ("transformers", "orbax")
 
@@ -41,7 +44,7 @@ class LoadedModel:
         params: a plain nested dict of arrays.
         tokenizer: None if the checkpoint has no tokenizer.json.
         mesh: the mesh that calls run under, if any.
-        files: further files to save, by name: those of sentence-transformers.
+        files: further files to save, by name: generation_config.json and sentence-transformers'.
     """
 
     model: models.Model
@@ -84,7 +87,6 @@ class LoadedModel:
         output_hidden_states: bool = False,
         output_attentions: bool = False,
         num_segments: int | None = None,
-        past_key_values: KVCache | None = None,
         use_cache: bool | None = None,
         logits_to_keep: Any = None,
         **others: Any,
@@ -95,6 +97,18 @@ class LoadedModel:
         lengths and the outputs cut back, so that most new lengths need no compilation. A cache
         grows as it fills.
         """
+        if (
+            others.get("past_key_values", ...) is None
+            and use_cache is None
+            and self.config.is_causal
+        ):
+            # transformers returns a cache unasked, so this may be a ported loop that has lost one.
+            use_cache = True
+            logger.warning(
+                "past_key_values is None, so this call starts a new text. A call returns a cache "
+                "only with use_cache=True."
+            )
+        past_key_values = others.pop("past_key_values", None)
         given = {"input_ids": input_ids, "attention_mask": attention_mask, **others}
         given = {name: values for name, values in given.items() if values is not None}
         static: dict[str, Any] = {
@@ -122,11 +136,14 @@ class LoadedModel:
         if logits_to_keep is not None:
             more["logits_to_keep"] = inputs.kept_indices(logits_to_keep, head, length)
         with self.under_mesh():
-            if past_key_values is not None or use_cache:
+            if past_key_values is not None:
                 more["past_key_values"] = inputs.cache_with_room(
                     past_key_values, self.model, arrays
                 )
                 static["use_cache"], bucket = use_cache, length
+            elif use_cache:
+                static |= {"use_cache": True, "max_cache_len": bucket_capacity(length)}
+                bucket = length
             arrays = inputs.padded(arrays, head, bucket) | more
             output = _apply(self.model, tuple(static.items()), self.params, arrays)
             by_token = head != "sequence-classification" and logits_to_keep is None

@@ -81,7 +81,9 @@ class Encoder(Model):
         x = self._embeddings(input_ids, inputs_embeds)
         cache = past_key_values
         if cache is not None:
-            check_cache(cache, len(x))
+            check_cache(cache, self.config, self.dtype, len(x))
+            if output_attentions:
+                raise UserError("output_attentions needs the whole text, and no past_key_values.")
             attention_mask = own_columns(attention_mask, x)
             if position_ids is None:
                 position_ids = cache.next_column[:, None] + jnp.arange(x.shape[1])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -52,6 +53,10 @@ def test_a_loaded_models_cache_takes_chunks_with_holes_and_grows(m, theirs):
         cache = output.past_key_values
         capacities.append(cache.capacity)
     assert capacities == [256, 256, 512] and cache.get_seq_length() == 300
+    with pytest.raises(fm.UserError, match="another shape or dtype"):
+        m(ids, past_key_values=dataclasses.replace(cache, dtype="float16"))
+    with pytest.raises(fm.UserError, match="output_attentions"):
+        m(ids, past_key_values=cache, output_attentions=True)
     with pytest.raises(fm.UserError, match="2 rows"):
         m(ids[:1], past_key_values=cache)
     with pytest.raises(fm.UserError, match="With the cache a row has"):
@@ -69,6 +74,24 @@ def test_a_bfloat16_step_errs_as_little_as_a_full_pass(m):
         np.std(a.logits - b.logits) for a, b in [(prompt, exact), (step, exact_step)]
     )
     assert 0 < step_error < 2 * full_error < 0.2
+
+
+def test_a_past_of_none_starts_a_cache_and_says_so(m, theirs, caplog):
+    output = m(IDS[:, :11], past_key_values=None, output_attentions=True)
+    assert output.past_key_values.get_seq_length() == 11 and "starts a new text" in caplog.text
+    expected = theirs(torch.tensor(IDS[:, :11]), output_attentions=True)
+    assert_close(output.attentions[2], expected.attentions[2])
+
+
+def test_the_sums_that_a_gpu_decodes_with_equal_the_matmuls(m, monkeypatch):
+    cache = cached(m.model, m.params, IDS[:1, :20]).past_key_values
+    expected = cached(m.model, m.params, IDS[:1, :1], None, cache).logits
+    for module in ("matmul", "attention.cached"):
+        monkeypatch.setattr(
+            f"flaxmodels.{module}.target_device", lambda: SimpleNamespace(platform="gpu")
+        )
+    step = jax.jit(lambda *args: cached.__wrapped__(m.model, *args))
+    assert_close(step(m.params, IDS[:1, :1], None, cache).logits, expected)
 
 
 @pytest.mark.parametrize("filled", [5, 128, 129, 300])

@@ -22,6 +22,7 @@ MASK = np.arange(20) >= 20 - np.array([[3], [8], [9], [20]])
 IDS = np.random.default_rng(0).integers(6, 35, MASK.shape) * MASK
 PROMPTS = [ids[real].tolist() for ids, real in zip(IDS, MASK, strict=True)]
 ENDLESS = {"eos_token_id": None}
+HOT = {"do_sample": True, "temperature": 2.0}
 
 
 def their_ids(theirs, ids=IDS, mask=MASK, **settings):
@@ -109,36 +110,38 @@ def test_g4_temperature_0_is_greedy(temperature, cut):
     assert set(draws([1, 3, 2], 64, temperature=temperature, **cut)) == {1}
 
 
-@pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (5, 1.0), (0, 0.8), (6, 0.8), (6, 0.0)])
-def test_draws_follow_transformers_distribution(top_k, top_p):
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "min_p"),
+    [(0, 1.0, 0), (5, 1.0, 0), (0, 0.8, 0), (6, 0.0, 0), (9, 0.99, 0.1)],
+)
+def test_draws_follow_transformers_distribution(top_k, top_p, min_p):
     logits = np.random.default_rng(1).standard_normal(12, np.float32)
     rules = [
         transformers.RepetitionPenaltyLogitsProcessor(1.5),
         transformers.TemperatureLogitsWarper(0.7),
         transformers.TopKLogitsWarper(top_k or 12),
         transformers.TopPLogitsWarper(top_p),
+        transformers.MinPLogitsWarper(min_p),
     ]
     seen = torch.arange(0, 12, 2)[None]
     scores = transformers.LogitsProcessorList(rules)(seen, torch.tensor(logits)[None])
     expected = scores.softmax(-1)[0].numpy()
     settings = {"repetition_penalty": 1.5, "temperature": 0.7, "top_k": top_k, "top_p": top_p}
-    shares = np.bincount(draws(logits, 20_000, **settings), minlength=12) / 20_000
+    shares = np.bincount(draws(logits, 20_000, min_p=min_p, **settings), minlength=12) / 20_000
     assert np.array_equal(shares > 0, expected > 0)
     np.testing.assert_allclose(shares, expected, atol=0.012)
 
 
 def test_a_seed_fixes_the_draws_whatever_the_batch(m):
     def sampled(**settings):
-        return complete(m, PROMPTS[3:] * 4, temperature=2.0, max_new_tokens=12, **settings)
+        return complete(m, PROMPTS[3:] * 4, **HOT, max_new_tokens=12, **settings)
 
     assert len({each.text for each in sampled(seed=1)}) == 4
     assert sampled(seed=1) == sampled(seed=1, stop_strings="never") != sampled(seed=2)
     assert sampled() != sampled()
-    first = complete(m, PROMPTS[3:] + PROMPTS[:3], temperature=2.0, max_new_tokens=12, seed=1)[0]
+    first = complete(m, PROMPTS[3:] + PROMPTS[:3], **HOT, max_new_tokens=12, seed=1)[0]
     assert first == sampled(seed=1)[0]
-    repeated = m.generate(
-        IDS[3:], temperature=2.0, max_new_tokens=12, seed=1, num_return_sequences=4
-    )
+    repeated = m.generate(IDS[3:], **HOT, max_new_tokens=12, seed=1, num_return_sequences=4)
     assert repeated[0, 20:].tolist()[: len(first.ids)] == first.ids and len(repeated) == 4
 
 
@@ -171,12 +174,34 @@ def test_the_checkpoints_settings_are_defaults_and_are_saved_again(m, tmp_path):
     assert GenerationConfig.of(beams, num_beams=1).is_greedy
 
 
+def test_ported_arguments_mean_what_they_do_in_transformers(m, caplog):
+    assert GenerationConfig.of(
+        m, temperature=0.7, tokenizer=m.tokenizer, output_scores=False
+    ).is_greedy
+    assert "ignores temperature" in caplog.text
+    given = transformers.GenerationConfig(do_sample=True, top_k=3, max_new_tokens=4)
+    settings = GenerationConfig.of(m, generation_config=given, top_k=5)
+    assert (settings.is_greedy, settings.top_k, settings.eos_token_id) == (False, 5, (1,))
+
+
+@pytest.mark.slow
+def test_dynamic_rope_goes_by_the_whole_prompt(saved, monkeypatch):
+    monkeypatch.setattr(batch, "_CPU_CHUNK", 64)
+    stretched = {"max_position_embeddings": 64}
+    stretched["rope_parameters"] = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(saved[0], **stretched)
+    ids = np.random.default_rng(1).integers(6, 35, (1, 192))
+    expected = their_ids(theirs, ids, ids > 0, **ENDLESS)
+    assert fm.load(saved[0], **stretched).generate(ids, **ENDLESS).tolist() == expected
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ({"max_new_token": 3}, "Did you mean max_new_tokens"),
         ({"max_new_tokens": 0}, "max_new_tokens"),
         ({"temperature": -1}, "temperature"),
+        ({"eos_token_id": 2**40}, "eos_token_id"),
         ({"top_p": 1.5}, "top_p"),
         ({"stop_strings": [""]}, "stop_strings"),
         ({"max_length": 20}, "Pass max_new_tokens"),
@@ -216,7 +241,7 @@ def test_generation_ends_at_the_models_context(m, caplog, monkeypatch):
 )
 def test_four_devices_generate_what_one_does(axes, m, saved):
     sharded = fm.load(saved[0], mesh=make_mesh(**axes, devices=jax.devices("cpu")[:4]))
-    settings = {"temperature": 2.0, "max_new_tokens": 40, "seed": 0, **ENDLESS}
+    settings = {**HOT, "max_new_tokens": 40, "seed": 0, **ENDLESS}
     assert np.array_equal(sharded.generate(IDS, **settings), m.generate(IDS, **settings))
     if "fsdp" in axes:
         rows = [batch.Row(prompt, 0, 2, None) for prompt in PROMPTS]

@@ -39,14 +39,17 @@ def footprint(program):
     return used - memory.alias_size_in_bytes
 
 
-@pytest.mark.parametrize(("cards", "quantize", "batch"), [(8, None, 16), (1, "int4", 4)])
+@pytest.mark.parametrize(
+    ("cards", "quantize", "batch"), [(8, None, 1), (8, None, 16), (1, "int4", 4)]
+)
 def test_27b_generates_at_full_context(cards, quantize, batch):
     mesh = make_mesh(tensor=cards, devices=absent_h100s(cards))
     model = fm.Gemma2ForCausalLM(GEMMA_27B, jnp.bfloat16)
     params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, model.dtype), param_shapes(model))
     params = abstract_params(params, "causal-lm", quantize) if quantize else params
     whole, by_heads = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in ([], [None, "tensor"]))
-    cache = jax.eval_shape(lambda: fm.KVCache.empty(GEMMA_27B, model.dtype, batch, CONTEXT))
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        cache = jax.eval_shape(lambda: fm.KVCache.empty(GEMMA_27B, model.dtype, batch, CONTEXT))
     cache_shardings = jax.tree.map(lambda x: by_heads if x.ndim == 5 else whole, cache)
 
     def compiled(function, *others):
@@ -66,6 +69,12 @@ def test_27b_generates_at_full_context(cards, quantize, batch):
     print(f"GB: prefill {footprint(prefill) / 1e9}, decode {footprint(decode) / 1e9}, {scratch=}")
     assert max(footprint(prefill), footprint(decode)) < USABLE
     # A step neither copies the cache nor gathers weights or keys from other cards.
-    assert scratch < sum(x.size * 2 for x in jax.tree.leaves(cache.stores)) / cards / 8
+    widened_table = 2 * GEMMA_27B.vocab_size * GEMMA_27B.hidden_size if quantize else 0
+    assert (
+        scratch - widened_table < sum(x.size * 2 for x in jax.tree.leaves(cache.stores)) / cards / 8
+    )
+    if batch == 1:
+        # Not even one projection of one layer is copied out of its stack.
+        assert scratch < 2 * GEMMA_27B.hidden_size * GEMMA_27B.intermediate_size / cards / 2
     gathers = re.findall(r"\[([\d,]+)\]\S*\)? all-(?:gather|to-all)", decode.as_text())
     assert all(math.prod(map(int, shape.split(","))) <= batch * 256_000 for shape in gathers)

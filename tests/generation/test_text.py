@@ -11,6 +11,7 @@ import flaxmodels as fm
 from flaxmodels.generation import chat as chat_module
 from flaxmodels.generation.prompts import chat_ids, end_of_turn_ids, text_ids
 from flaxmodels.generation.text import GrowingText
+from flaxmodels.sharding import make_mesh
 from tests.checkpoints import run_command
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -82,6 +83,13 @@ def test_the_pipeline_gives_transformers_results(m, saved):
     begun = [user("Hello"), {"role": "assistant", "content": "so"}]
     for prompts in ("Hello", ["a b", "the sky is"], [user("Hello")], [begun, [user("a")]]):
         assert ours(prompts) == theirs(prompts)
+    own = {
+        "chat_template": "{{ tools[0].name }} {{ messages[0].content }}",
+        "tools": [{"name": "a"}],
+    }
+    assert ours([user("b")], return_full_text=False, **own) == theirs(
+        "a b", add_special_tokens=False, return_full_text=False
+    )
     (new,) = ours("Hello", return_full_text=False)
     assert [new] == theirs("Hello", return_full_text=False)
     assert "".join(ours.stream_text("Hello")) == new["generated_text"] != ""
@@ -120,6 +128,25 @@ def test_a_chat_reuses_its_cache_and_replies_as_if_it_did_not(m, monkeypatch):
     stream.close()
     assert chat.messages[-1]["content"] == begun and chat.finish_reason is None
     assert reused_by("go on") > first_prompt
+
+
+@pytest.mark.slow
+def test_a_turn_that_is_asked_again_has_new_draws(m):
+    chat, replies = fm.Chat(m, do_sample=True, temperature=2.0, seed=0, **LONG), set()
+    for _ in range(3):
+        replies.add(chat.send("Hello"))
+        chat.messages.clear()
+    assert len(replies) == 3
+
+
+@pytest.mark.slow
+def test_a_quantized_model_chats_on_a_mesh_as_on_one_device(saved):
+    mesh = make_mesh(tensor=2, devices=jax.devices("cpu")[:2])
+    chats = [
+        fm.Chat(fm.load(saved[0], quantize="int8", mesh=each), **LONG) for each in (None, mesh)
+    ]
+    for text in ("Hello", "more"):
+        assert chats[0].send(text) == chats[1].send(text) != ""
 
 
 @pytest.mark.slow

@@ -150,6 +150,12 @@ def test_conversion_both_ways(family, head, tmp_path):
     assert torch.equal(run_torch(back, **BATCH)[0], run_torch(theirs, **BATCH)[0])
 
 
+def test_the_frequencies_that_older_checkpoints_hold_are_ignored():
+    theirs, ours = pair("llama", CAUSAL)
+    older = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4), **theirs.state_dict()}
+    assert_same_params(fm.load(older, config=ours.config), ours)
+
+
 def test_a2_token_10_depends_on_exactly_7_to_10():
     model, params = tiny_model("gemma2", "none", num_hidden_layers=1, sliding_window=4)
     altered = np.where(np.eye(25, 24), (IDS + 1) % VOCAB_SIZE, IDS)
