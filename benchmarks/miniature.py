@@ -48,7 +48,8 @@ def main() -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("flaxmodels").setLevel(logging.INFO)
 
-    runs = _train_all(options.data, options.out, options.scale)
+    # Resumed at another scale, students would go on from the cut of an earlier teacher.
+    runs = _train_all(options.data, options.out / f"scale-{options.scale:g}", options.scale)
     score = _scorer(fm.Tokenizer.load(runs[_TEACHER][0]), held_out)
     results = {name: _measured(*folders, score) for name, folders in runs.items()}
     (options.out / "results.json").write_text(json.dumps(results, indent=2))

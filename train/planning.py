@@ -17,12 +17,12 @@ from flaxmodels.configs.run_files import load_run_config
 from flaxmodels.sharding import MESH_AXES, mesh_shape
 from flaxmodels.train import cluster
 from flaxmodels.train.chips import CHIPS, Chip
+from flaxmodels.train.described import run_model_config
 from flaxmodels.train.memory import memory_per_device
 from flaxmodels.train.objectives import SpecialTokens, make_objective
 from flaxmodels.train.objectives.base import exported
-from flaxmodels.train.prepare import read_config
 from flaxmodels.train.start import branch_start
-from flaxmodels.train.step import TrainStep, model_config
+from flaxmodels.train.step import TrainStep
 
 _logger = logging.getLogger(__name__)
 
@@ -85,9 +85,7 @@ def plan(
         raise UserError(f"mfu is a share above 0 and at most 1, such as 0.4, not {mfu}.")
     chip, devices, slices = _parse(topology)
     branch = branch_start(config) if config.branch != REQUIRED else None
-    init = config.init if config.init != REQUIRED else None
-    origin = os.fspath(branch.run.model) if branch else init
-    model = model_config(config, read_config(origin) if origin else None)
+    model = run_model_config(config)
     axes = cluster.mesh_axes(config, devices, model.num_attention_heads)
     shape = mesh_shape(devices, slices, chip.platform, **axes)
     device = AbstractDevice(chip.kinds[0], chip.cores, chip.platform)

@@ -1,8 +1,13 @@
 """Both kinds of distillation against transformers with PyTorch's KL, and whole runs."""
 
 import copy
+import json
+import logging
 import math
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -94,6 +99,8 @@ def test_a_causal_student_learns_the_teachers_next_token_distribution(tmp_path):
 
 def saved_teacher(folder, family="ultrabert", head="masked-lm", tokenizer=None, **settings):
     model, params = tiny_model(family, head, **WIDE | {"vocab_size": 300} | settings)
+    if "decoder" in params:
+        params["decoder"]["embedding"] *= 6  # A nearly uniform teacher has nothing to teach.
     fm.LoadedModel(model, params, tokenizer or tiny.tokenizer()).save(folder)
     return str(folder)
 
@@ -133,17 +140,13 @@ def test_the_teacher_is_sharded_and_the_loss_the_same_on_a_mesh(teacher):
     tiny.assert_identical(jax.device_get(state.frozen["teacher"]), fm.load(teacher).params)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("cached_compilations")
 def test_a_pruned_student_nears_its_teacher_and_resumes_exactly(tmp_path, teacher, corpus_file):
     prune(teacher, corpus_file, hidden_size=16, head_dim=6, length=16).save(tmp_path / "pruned")
     settings = {key: value for key, value in tiny.SETTINGS.items() if not key.startswith("model")}
-    settings |= {"init": tmp_path / "pruned", "objective.teacher": teacher, "eval.every": 5}
-    settings |= {
-        "data.train": corpus_file,
-        "data.holdout": 0.1,
-        "steps": 30,
-        "checkpoint.every": 30,
-    }
+    settings |= {"init": tmp_path / "pruned", "objective.teacher": teacher, "eval.every": 2}
+    settings |= {"data.train": corpus_file, "data.holdout": 0.1, "checkpoint.every": 10}
     train("tiny-mlm", settings | {"out": tmp_path / "whole"})
     for stop_at in (4, None):
         train("tiny-mlm", settings | {"out": tmp_path / "broken", "stop_at": stop_at})
@@ -171,3 +174,26 @@ def test_a_teacher_that_cannot_teach_is_refused(tmp_path, corpus_file, settings,
     teacher = saved_teacher(tmp_path / "teacher", **settings)
     with pytest.raises(UserError, match=message):
         train(tiny.tiny_config(run | {"objective.teacher": teacher}))
+
+
+def test_a_teacher_from_before_the_long_stage_is_questioned(teacher, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("flaxmodels"), "propagate", True)
+    config = tiny.tiny_config({"objective.teacher": teacher})
+    student = fm.load(teacher).config
+    MaskedLM.fitted(config, student, tiny.tokenizer(), [])
+    assert "RoPE base" not in caplog.text
+    raised = student.replace(rope_parameters={"full_attention": {"rope_theta": 1e7}})
+    MaskedLM.fitted(config, raised, tiny.tokenizer(), [])
+    assert "below the student's 10,000,000" in caplog.text
+
+
+@pytest.mark.slow
+def test_the_miniature_experiment_runs(shared, tmp_path):
+    pytest.importorskip("matplotlib")
+    options = f"--data={shared / 'data'}", f"--out={tmp_path}", "--scale=0.001"
+    command = [sys.executable, "-m", "benchmarks.miniature", *options]
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+    teacher, *students = json.loads((tmp_path / "results.json").read_text()).values()
+    assert len({(each["parameters"], max(map(int, each["curve"]))) for each in students}) == 1
+    assert students[0]["parameters"] < teacher["parameters"]
+    assert "Pruned and distilled" in (tmp_path / "curves.svg").read_text()

@@ -198,6 +198,13 @@ def test_the_presets_give_the_papers_chain():
     assert small.replace(rms_norm_eps=1e-6) == described_config("ultrabert-150m")
 
 
+def test_a_runs_file_stands_for_the_weights_that_it_starts_from(tmp_path):
+    Weights("llama", "causal-lm").loaded().save(tmp_path / "start")
+    (tmp_path / "run.yaml").write_text(f"base: tiny-clm\ninit: {tmp_path / 'start'}")
+    assert described_config(tmp_path / "run.yaml") == described_config(tmp_path / "start")
+    assert described_config(tmp_path / "start/config.json").intermediate_size == 40
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

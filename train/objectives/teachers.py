@@ -1,7 +1,10 @@
 """Finds a run's teacher, and refuses one that cannot teach its student."""
 
+import logging
+
 from flaxmodels.configs import ModelConfig
 from flaxmodels.configs.errors import UserError
+from flaxmodels.configs.fields import FULL
 from flaxmodels.configs.run import REQUIRED, RunConfig
 from flaxmodels.convert.folders import open_folder
 from flaxmodels.loading.accounting import head_name
@@ -9,6 +12,8 @@ from flaxmodels.models import Model, head_of, model_class
 from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.train.described import described_config
 from flaxmodels.train.frozen import Frozen, read_config
+
+_logger = logging.getLogger(__name__)
 
 
 def frozen(source: str, student: Model) -> Frozen:
@@ -40,6 +45,14 @@ def fitted_student(
         )
     if folder.has("tokenizer.json"):
         _check_same_tokens(source, Tokenizer.from_folder(folder), tokenizer)
+    else:
+        _logger.warning(f"{source} has no tokenizer.json, so only its vocab_size is checked.")
+    theirs, ours = (each.rope(FULL)["rope_theta"] for each in (teacher, student))
+    if teacher.model_type == student.model_type and theirs < ours:
+        _logger.warning(
+            f"The teacher's global RoPE base is {theirs:,.0f}, below the student's {ours:,.0f}. "
+            f"Was {source} trained on rows of {config.data.length:,} tokens?"
+        )
     if not (config.init or config.branch):
         student = student.replace(vocab_size=max(teacher.vocab_size, len(tokenizer)))
     _check_same_size(teacher, student)
