@@ -11,12 +11,12 @@ from collections.abc import Iterable
 from flaxmodels.configs.errors import UserError
 from flaxmodels.train.checkpoints import Record
 
-_LOWER_IS_BETTER = ("loss", "mse", "mae", "error")
+_LOWER_IS_BETTER = ("loss", "mse", "mae", "error", "entropy", "divergence")
 
 
 @dataclasses.dataclass
 class Best:
-    """Holds the `record` that is best by `measure`, its name in the logs. A tie keeps the first."""
+    """Holds the `record` that is best by `measure`, its name in the logs, and then by its loss."""
 
     measure: str
     record: Record | None = None
@@ -36,8 +36,9 @@ class Best:
             "The run is saved: correct it to resume."
         )
 
-    def _merit(self, record: Record | None) -> float:
+    def _merit(self, record: Record | None) -> tuple[float, float]:
         if record is None or self.measure not in record.held_out:
-            return -math.inf
+            return -math.inf, -math.inf
         falls = any(word in _LOWER_IS_BETTER for word in self.measure.split("_"))
-        return -record.held_out[self.measure] if falls else record.held_out[self.measure]
+        value, loss = record.held_out[self.measure], record.held_out.get("eval_loss", math.inf)
+        return -value if falls else value, -loss

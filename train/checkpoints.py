@@ -41,6 +41,7 @@ class Record:
         digest: of the files that records are read from.
         init: the weights that the run, or the one that it branched from, started with.
         frozen: the checksum of each frozen model.
+        commits: of the frozen models that are on the hub, by their ids.
         held_out: the measures of an evaluation at this very step.
     """
 
@@ -52,6 +53,7 @@ class Record:
     digest: int = 0
     init: str | None = None
     frozen: dict[str, int] = dataclasses.field(default_factory=dict)
+    commits: dict[str, str] = dataclasses.field(default_factory=dict)
     held_out: dict[str, float] = dataclasses.field(default_factory=dict)
 
 

@@ -7,33 +7,39 @@ import jax
 from etils import epath
 
 from flaxmodels.convert import peft
-from flaxmodels.convert.folders import GENERATION_CONFIG, json_bytes, open_folder
+from flaxmodels.convert.folders import json_bytes, open_folder
 from flaxmodels.convert.staging import staged_folder
 from flaxmodels.loading.loaded_model import LoadedModel, to_host
+from flaxmodels.loading.loader import usage_files
 from flaxmodels.tokenizer import Tokenizer
+from flaxmodels.train.checkpoints import Record, checksum
 from flaxmodels.train.cluster import on_primary
-from flaxmodels.train.frozen import read_weights
-from flaxmodels.train.objectives.base import Params, exported
-from flaxmodels.train.prepare import read_files
+from flaxmodels.train.data.files import absolute
+from flaxmodels.train.objectives.base import BASE, Params, exported
 from flaxmodels.train.run_folder import RunFolder
 from flaxmodels.train.step import TrainStep
 
 
-def export(train_step: TrainStep, params: Params, run: RunFolder) -> None:
+def export(train_step: TrainStep, params: Params, run: RunFolder, record: Record) -> None:
     """All hosts must call this."""
-    tokenizer, inherited = Tokenizer.load(run.model), read_files(os.fspath(run.model))
-    config, objective, lora = train_step.config, train_step.objective, train_step.lora
-    model, params, files = objective.model, exported(params), objective.export_files(tokenizer)
-    if objective.head == "causal-lm" and GENERATION_CONFIG in inherited:
-        files.setdefault(GENERATION_CONFIG, inherited[GENERATION_CONFIG])
-    if lora and config.init and config.lora.export == "adapter":
-        files |= lora.files(jax.tree.map(to_host, params), open_folder(config.init).label)
-        files |= {**tokenizer.files(), peft.MODEL_CONFIG: json_bytes(model.config.to_dict())}
-        return on_primary(lambda: _write(run.export, files))
-    if lora and config.init:
+    config, model, lora = train_step.config, train_step.objective.model, train_step.lora
+    params, tokenizer = exported(params), Tokenizer.load(run.model)
+    files = usage_files(open_folder(run.model))
+    if lora:
+        base = train_step.frozen_models[BASE]
+        if config.lora.export == "adapter":
+            # From another directory, a relative path would be taken for a hub id.
+            name = (
+                base.source if base.commit else os.fspath(absolute(open_folder(base.source).label))
+            )
+            files |= lora.files(jax.tree.map(to_host, params), name, base.commit)
+            files |= {**tokenizer.files(), peft.MODEL_CONFIG: json_bytes(model.config.to_dict())}
+            return on_primary(lambda: _write(run.export, files))
         # Read again, since the frozen kernels are rounded to the run's dtype.
-        base = read_weights(config.init, lora.base_model, train_step.mesh, config.seed)
-        params = lora.merged(params, base)
+        weights = base.read(train_step.mesh, config.seed)
+        if int(checksum(base.held(weights))) != record.frozen[BASE]:
+            raise base.changed(BASE)
+        params = lora.merged(params, weights)
     return LoadedModel(model, params, tokenizer, files=files).save(run.export, overwrite=True)
 
 

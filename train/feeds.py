@@ -19,6 +19,7 @@ from flaxmodels.configs.run import RunConfig
 from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.train.cluster import is_primary
 from flaxmodels.train.data.examples import Example
+from flaxmodels.train.data.files import absolute
 from flaxmodels.train.data.packed import ABSENT, PackedBatches
 from flaxmodels.train.data.stream import Corpus, held_out_batches, training_batches
 from flaxmodels.train.layout import BatchLayout
@@ -35,6 +36,7 @@ Measures = tuple[Terms, Terms, dict[str, float]]
 _RECORDS_AT_ONCE = 4096
 _BATCHES_AHEAD = 4
 _HELD_OUT_SEED = 0
+_FEW_RECORDS = 50
 
 
 class Feed(abc.ABC):
@@ -103,17 +105,18 @@ class RecordFeed(Feed):
     ) -> None:
         self._objective, self._batch_size = objective, layout.batch_size
         self._most_batches = config.eval.batches
-        sources, self._held_out = [], list[Example]()
+        sources, names, held_out_records = [], [], 0
+        self._held_out: list[Example] = []
         for patterns, share, kept, apart in read_sources(config, type(objective)):
             own = objective.for_source(patterns)
             self._held_out += _examples(own, apart, tokenizer)
+            held_out_records += len(apart)
             if share is not None:
+                names.append(", ".join(patterns))
                 sources.append((_examples(own, kept, tokenizer), share))
                 if not sources[-1][0]:
-                    raise UserError(f"{', '.join(patterns)} gives no example to train on.")
+                    raise UserError(f"{names[-1]} gives no example to train on.")
             self.digest = _digest(patterns, "validation" if share is None else "train", self.digest)
-        for notice, count in (+objective.notices).items() if is_primary() else ():
-            _logger.warning(f"Examples that {notice}: {count:,}.")
         self.training = PackedBatches(sources, layout, config.seed if config.data.shuffle else None)
         self.rows_per_epoch = self.training.per_epoch * layout.batch_size
         self.tokens = self.training.tokens
@@ -122,6 +125,21 @@ class RecordFeed(Feed):
         self.has_held_out = bool(self._held_out)
         if self._held_out:
             self._evaluation = PackedBatches([(self._held_out, 1.0)], layout, _HELD_OUT_SEED)
+        if is_primary():
+            self._report(config, names, held_out_records)
+
+    def _report(self, config: RunConfig, names: list[str], held_out_records: int) -> None:
+        for notice, count in (+self._objective.notices).items():
+            _logger.warning(f"Examples that {notice}: {count:,}.")
+        for name, passes in zip(names, self.training.passes, strict=True) if names[1:] else ():
+            _logger.info(f"An epoch goes {passes:.3g} times through {name}.")
+        if held_out_records and not config.data.eval:
+            _logger.info(f"data.holdout keeps {held_out_records:,} records from training.")
+        if 0 < held_out_records < _FEW_RECORDS and config.eval.best != "last":
+            _logger.warning(
+                f"Only {held_out_records} held-out records pick the step to export. Hold out more, "
+                "or set eval.best=last."
+            )
 
     def batches(self, first_row: int, count: int) -> Batches:
         return _made_ahead(self.training, first_row // self._batch_size, count)
@@ -153,6 +171,9 @@ def read_sources(
     data = config.data
 
     def read(patterns: list[str], split: str) -> list[Any]:
+        for path in readers.source_files(patterns, split=split):
+            if absolute(config.out) in absolute(path).parents:
+                raise UserError(f"The run's own {path} would be read as data. Give another out.")
         return list(objective.read(patterns, split=split, columns=data.columns or None))
 
     exponent = objective.size_exponent if isinstance(data.train, list) else None

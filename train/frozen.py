@@ -1,7 +1,7 @@
 """Weights that come from elsewhere: those that a run starts from, and those it never changes."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,7 +10,8 @@ from jax.sharding import Mesh
 
 from flaxmodels.configs import ModelConfig, config_from_dict
 from flaxmodels.configs.errors import UserError
-from flaxmodels.convert.folders import CONFIG, open_folder
+from flaxmodels.convert.folders import ADAPTER_CONFIG, CONFIG, open_folder
+from flaxmodels.evaluation.provenance import folder_commit
 from flaxmodels.loading.accounting import head_name
 from flaxmodels.loading.loader import load
 from flaxmodels.models import Model, param_shapes
@@ -24,6 +25,21 @@ class Frozen:
 
     source: str
     model: Model
+    commit: str | None = None
+
+    def pinned(self, commits: Mapping[str, str]) -> "Frozen":
+        """Tied to its commit on the hub: the one known for its source, or else the latest."""
+        commit = commits.get(self.source) or folder_commit(open_folder(self.source))
+        return dataclasses.replace(self, commit=commit)
+
+    def read(self, mesh: Mesh, seed: int) -> dict[str, Any]:
+        return read_weights(self.source, self.model, mesh, seed, self.commit)
+
+    def changed(self, name: str) -> UserError:
+        return UserError(
+            f"The run's {name}, {self.source}, has other weights than when the run began. Restore "
+            "them, and the same command goes on."
+        )
 
     def shapes(self) -> Any:
         return self._map(jax.ShapeDtypeStruct.update, param_shapes(self.model))
@@ -40,17 +56,25 @@ class Frozen:
         return jax.tree.map_with_path(each, tree)
 
 
-def read_config(source: str) -> ModelConfig:
-    return config_from_dict(open_folder(source).read_json(CONFIG))
+def read_config(source: str, commit: str | None = None) -> ModelConfig:
+    folder = open_folder(source, revision=commit)
+    if not folder.has(CONFIG) and folder.has(ADAPTER_CONFIG):
+        raise UserError(
+            f"{source} is a LoRA adapter. Merge it first, with lora.export=merged or with "
+            "`flaxmodels convert ADAPTER FOLDER --to transformers --dtype float32`."
+        )
+    return config_from_dict(folder.read_json(CONFIG))
 
 
-def read_weights(source: str, model: Model, mesh: Mesh, seed: int) -> dict[str, Any]:
+def read_weights(
+    source: str, model: Model, mesh: Mesh, seed: int, commit: str | None = None
+) -> dict[str, Any]:
     """The model's weights, sharded and in their stored dtype. A head that is new is drawn."""
-    config, own = model.config, read_config(source)
+    config, own = model.config, read_config(source, commit)
     # `load` must see the stored head and labels, to know which weights are to be drawn anew.
     stored = config.replace(architectures=own.architectures, id2label=dict(own.id2label))
-    options: dict[str, Any] = {"config": stored, "id2label": dict(config.id2label)}
-    params = load(source, head=head_name(model), mesh=mesh, seed=seed, **options).params
+    options: dict[str, Any] = {"config": stored, "id2label": dict(config.id2label), "seed": seed}
+    params = load(source, head=head_name(model), mesh=mesh, revision=commit, **options).params
     if scheme_of(params):
         raise UserError(f"{source} is quantized. Training needs the weights that it was made from.")
     return dict(params)

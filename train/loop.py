@@ -41,8 +41,6 @@ class Loop:
     def run_to(self, end: int) -> signal.Signals | None:
         """Trains and saves until step `end`, or until a signal, which it returns."""
         config, at = self.train_step.config, self.position
-        steps_per_epoch = -(-self.feed.rows_per_epoch // config.batch_size)
-        period = steps_per_epoch if config.eval.every == "epoch" else config.eval.every
         watched = self.train_step, self.logs, at.step, end, self.feed.text_length
         with (
             stop_requests() as stop_requested,
@@ -65,8 +63,8 @@ class Loop:
                 unread = step, metrics
 
                 stopped_by = stop_requested(step) if step < end else None
-                evaluates = step % period == 0 or step == end
                 # A signal leaves little time, but must not change which step is the best.
+                evaluates = self._competes(step) or step == end
                 evaluates &= not stopped_by or self.best is not None
                 save_is_due |= bool(stopped_by) or step == end or self._is_saved(step)
                 if evaluates or save_is_due:
@@ -99,6 +97,13 @@ class Loop:
                 self._updates[shape] = self.train_step.lower(batch=batch).compile()
         return self._updates[shape]
 
+    def _competes(self, step: int) -> bool:
+        """Whether the run evaluates at this step wherever it is stopped."""
+        config = self.train_step.config
+        steps_per_epoch = -(-self.feed.rows_per_epoch // config.batch_size)
+        period = steps_per_epoch if config.eval.every == "epoch" else config.eval.every
+        return step % period == 0 or step == self.train_step.steps
+
     def _is_saved(self, step: int) -> bool:
         config = self.train_step.config.checkpoint
         return any(every and step % every == 0 for every in (config.every, config.keep_every))
@@ -123,7 +128,7 @@ class Loop:
             lambda batch: jax.device_get(self.train_step.evaluate(self.state, batch))
         )
         line = monitor.losses(sums, weights, "eval_") | others
-        if self.best:
+        if self.best and self._competes(self.position.step):
             # All hosts must take the same step for the best, whatever their libraries round.
             measures = {name: float(x) for name, x in line.items() if name.startswith("eval_")}
             finite = {name: x for name, x in as_on_primary(measures).items() if math.isfinite(x)}

@@ -108,12 +108,13 @@ class Lora:
         merge = functools.partial(self.adapted, combine=_merged)
         return jax.jit(lambda *trees: jax.tree.map(jnp.float32, merge(*trees)))(trained, base)
 
-    def files(self, trained: Params, base: str) -> dict[str, bytes]:
+    def files(self, trained: Params, base: str, commit: str | None = None) -> dict[str, bytes]:
         """PEFT's files, for trained weights on the host and the name of the base."""
         targets = {module.names[0].split(".", 2)[2] for module in self._modules}
         saved = self._table.heads | self._table.by_head.get(self._head, {})
         settings = {
             "base_model_name_or_path": base,
+            "revision": commit,
             "task_type": peft.TASK_TYPES.get(self._head),
             "r": self._rank,
             "lora_alpha": self._alpha,

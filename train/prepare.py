@@ -11,9 +11,9 @@ from etils import epath
 from flaxmodels.configs import ModelConfig
 from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import RunConfig
-from flaxmodels.convert import sentence_transformers
 from flaxmodels.convert.folders import CONFIG, GENERATION_CONFIG, json_bytes, open_folder
 from flaxmodels.convert.staging import staged_folder
+from flaxmodels.loading.loader import usage_files
 from flaxmodels.models import model_class, param_shapes
 from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.train.cluster import run_mesh
@@ -28,7 +28,7 @@ from flaxmodels.train.data.tokenizing import tokenize
 from flaxmodels.train.feeds import read_sources
 from flaxmodels.train.frozen import read_config
 from flaxmodels.train.layout import BatchLayout
-from flaxmodels.train.objectives import OBJECTIVES, RecordObjective, SpecialTokens
+from flaxmodels.train.objectives import OBJECTIVES, RecordObjective, SpecialTokens, make_objective
 from flaxmodels.train.run_folder import RunFolder
 from flaxmodels.train.start import Start
 from flaxmodels.train.step import model_config
@@ -53,6 +53,11 @@ def prepare(config: RunConfig, run: RunFolder, branch: Start | None) -> None:
             f"data.length={config.data.length} is above the model's max_position_embeddings, "
             f"{model.max_position_embeddings}."
         )
+    if config.lora.export == "adapter" and config.init and open_folder(config.init).orbax_params:
+        raise UserError(
+            f"PEFT cannot read {config.init}, which is in Orbax's format. Convert it, or set "
+            "lora.export=merged."
+        )
     # Said now, and not after minutes of tokenizing.
     BatchLayout(config.batch_size, config.accumulation, run_mesh(config, model))
 
@@ -72,22 +77,13 @@ def prepare(config: RunConfig, run: RunFolder, branch: Start | None) -> None:
     if sources:
         special_tokens(tokenizer)
         _write_stores(config, run, sources, tokenizer)
-    files = {**(read_files(origin) if origin else {}), **tokenizer.files()}
+    files = _usage_files(config, model, tokenizer, origin) | tokenizer.files()
     with staged_folder(run.model, {**files, CONFIG: json_bytes(model.to_dict())}):
         pass
 
 
 def read_model(run: RunFolder) -> tuple[ModelConfig, Tokenizer]:
     return read_config(os.fspath(run.model)), Tokenizer.load(run.model)
-
-
-def read_files(source: str) -> dict[str, bytes]:
-    """What a model's folder says of its use: how it pools, and how it generates."""
-    folder = open_folder(source)
-    files = sentence_transformers.read_files(folder)
-    if folder.has(GENERATION_CONFIG):
-        files[GENERATION_CONFIG] = folder.path(GENERATION_CONFIG).read_bytes()
-    return files
 
 
 def special_tokens(tokenizer: Tokenizer) -> SpecialTokens:
@@ -117,6 +113,19 @@ def open_corpus(config: RunConfig, run: RunFolder, tokenizer: Tokenizer) -> Corp
     training = [(rows(f"train-{number}"), weight) for number, weight in enumerate(weights)]
     held_out = rows("eval") if "eval" in stores else None
     return Corpus(training, config.seed, held_out, config.data.holdout)
+
+
+def _usage_files(
+    config: RunConfig, model: ModelConfig, tokenizer: Tokenizer, origin: str | None
+) -> dict[str, bytes]:
+    """How the trained model is to pool or generate, which holds for an unfinished run too."""
+    inherited = usage_files(open_folder(origin)) if origin else {}
+    kind, files = OBJECTIVES[config.objective.name], {}
+    if kind.head == "causal-lm" and GENERATION_CONFIG in inherited:
+        files[GENERATION_CONFIG] = inherited[GENERATION_CONFIG]
+    if issubclass(kind, RecordObjective):
+        files |= make_objective(config, model, SpecialTokens(), inherited).export_files(tokenizer)
+    return files
 
 
 def _text_sources(config: RunConfig, run: RunFolder) -> dict[str, Source]:

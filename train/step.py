@@ -17,7 +17,7 @@ from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import RunConfig
 from flaxmodels.sharding import param_shardings
 from flaxmodels.train.data.rows import Row
-from flaxmodels.train.frozen import Frozen, read_weights
+from flaxmodels.train.frozen import Frozen
 from flaxmodels.train.layout import BatchLayout
 from flaxmodels.train.lora import Lora
 from flaxmodels.train.objectives import Objective, SpecialTokens, TextObjective, make_objective
@@ -125,12 +125,10 @@ class TrainStep:
 
     def frozen(self, base: Params | None = None) -> Params:
         """The frozen weights, which a restored state lacks: all but a given `base` are read."""
-        weights, seed = {}, self.config.seed
+        weights = {}
         for name, each in self.frozen_models.items():
             given = base if name == BASE else None
-            weights[name] = each.held(
-                given or read_weights(each.source, each.model, self.mesh, seed)
-            )
+            weights[name] = each.held(given or each.read(self.mesh, self.config.seed))
         return jax.device_put(weights, self._shardings.frozen)
 
     def random_batch(self, seed: int = 0) -> Batch:

@@ -13,7 +13,9 @@ import jax
 from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import REQUIRED, RunConfig
 from flaxmodels.configs.run_files import load_run_config, to_yaml
+from flaxmodels.convert.folders import open_folder
 from flaxmodels.convert.staging import check_destination
+from flaxmodels.loading.loader import usage_files
 from flaxmodels.train import checkpoints, cluster, prepare, start
 from flaxmodels.train.best import Best
 from flaxmodels.train.checkpoints import Record, Saver
@@ -31,6 +33,7 @@ from flaxmodels.train.objectives import (
     TextObjective,
     make_objective,
 )
+from flaxmodels.train.objectives.base import BASE
 from flaxmodels.train.run_folder import RunFolder
 from flaxmodels.train.step import TrainState, TrainStep
 
@@ -108,8 +111,10 @@ def _train(config: RunConfig, run: RunFolder, stack: contextlib.ExitStack) -> Tr
         key = "stop_at" if end < steps else "steps" if config.steps else "epochs"
         raise UserError(f"{key} ends the run at step {end}, but it has reached {position.step}.")
     best = _best_so_far(config, run, train_step.objective, feed)
+    commits = _pin_frozen(train_step, origin)
     state = first_state(train_step, origin)
-    position = dataclasses.replace(position, frozen=_frozen_checksums(train_step, state, own))
+    frozen = _frozen_checksums(train_step, state, origin, is_own=own is not None)
+    position = dataclasses.replace(position, frozen=frozen, commits=commits)
 
     logs = None
     if cluster.is_primary():
@@ -133,14 +138,14 @@ def _train(config: RunConfig, run: RunFolder, stack: contextlib.ExitStack) -> Tr
         del params
         checkpoint = run.checkpoints / str(chosen.step)
         params = checkpoints.restore(checkpoint, train_step.abstract_state).params
-    export(train_step, params, run)
+    export(train_step, params, run, position)
     measures = {"step": chosen.step, **chosen.held_out} if best and best.record else None
     return dataclasses.replace(result, export=os.fspath(run.export), best=measures)
 
 
 def step_and_feed(config: RunConfig, run: RunFolder) -> tuple[TrainStep, Feed]:
     """Those of a prepared run. The step's config counts in steps."""
-    (model, tokenizer), files = prepare.read_model(run), prepare.read_files(os.fspath(run.model))
+    (model, tokenizer), files = prepare.read_model(run), usage_files(open_folder(run.model))
     mesh = cluster.run_mesh(config, model)
     layout = BatchLayout(config.batch_size, config.accumulation, mesh)
     on_text = issubclass(OBJECTIVES[config.objective.name], TextObjective)
@@ -197,16 +202,20 @@ def first_state(train_step: TrainStep, origin: start.Start | None) -> TrainState
     return train_step.init_state(read_weights(config.init, model, mesh, config.seed))
 
 
+def _pin_frozen(train_step: TrainStep, origin: start.Start | None) -> dict[str, str]:
+    models, commits = train_step.frozen_models, origin.record.commits if origin else {}
+    models |= {name: each.pinned(commits) for name, each in models.items()}
+    return {each.source: each.commit for each in models.values() if each.commit}
+
+
 def _frozen_checksums(
-    train_step: TrainStep, state: TrainState, own: start.Start | None
+    train_step: TrainStep, state: TrainState, origin: start.Start | None, is_own: bool
 ) -> dict[str, int]:
     found = {name: int(checkpoints.checksum(weights)) for name, weights in state.frozen.items()}
     for name, frozen in train_step.frozen_models.items():
-        if own and own.record.frozen.get(name) != found[name]:
-            raise UserError(
-                f"The run's {name}, {frozen.source}, has other weights than when the run began. "
-                "Restore them, or branch from this run."
-            )
+        # A branch may take another teacher, but its weights belong to their base.
+        if origin and (is_own or name == BASE) and origin.record.frozen.get(name) != found[name]:
+            raise frozen.changed(name)
     return found
 
 

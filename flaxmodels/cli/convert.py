@@ -22,6 +22,9 @@ def convert(
         str | None, typer.Option(help="Another head, such as none or sequence-classification.")
     ] = None,
     num_labels: Annotated[int | None, typer.Option(help="The classes of a new head.")] = None,
+    base: Annotated[
+        str | None, typer.Option(help="The model to merge a LoRA adapter into.")
+    ] = None,
     revision: options.Revision = None,
     overwrite: options.Overwrite = False,
     as_json: JsonFlag = False,
@@ -35,6 +38,7 @@ def convert(
         dtype=dtype,
         quantize=quantize,
         head=head,
+        base=base,
         revision=revision,
         **({} if num_labels is None else {"num_labels": num_labels}),
     )

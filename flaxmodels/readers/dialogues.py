@@ -31,30 +31,36 @@ class Conversation(NamedTuple):
     completion: str | None
     place: str
     prompt_turns: int = 0
+    tools: Any = None
 
 
 class Preference(NamedTuple):
-    """`plain` says that the record had texts, each of which is now one message."""
+    """`plain` says that the record had texts, each of which is now one message.
+
+    They are `joined` if the record had no prompt, so that this is the two texts' shared opening.
+    """
 
     prompt: Messages
     chosen: Messages
     rejected: Messages
     plain: bool
     place: str
+    joined: bool = False
 
 
 def read_conversations(
     source: Source, *, split: str | None = None, columns: Mapping[str, str] | None = None
 ) -> Iterator[Conversation]:
     layouts = [
-        {"messages": "messages conversations conversation", **_SYSTEM},
+        {"messages": "messages conversations conversation", "tools?": "tools", **_SYSTEM},
         {"prompt": _PROMPT, "completion": _COMPLETION, "input?": "input context", **_SYSTEM},
         {"prompt": _PROMPT, "instances": "instances", **_SYSTEM},
     ]
     for row in read_rows(source, split, Columns(layouts, columns)):
         if "messages" in row:
             messages = _messages(row, "messages", None)
-            yield Conversation(_with_system(row, messages), None, None, row.place)
+            tools = row.nested("tools") or None
+            yield Conversation(_with_system(row, messages), None, None, row.place, tools=tools)
         elif "instances" in row:
             instances = row.nested("instances")
             if not _are_objects(instances):
@@ -100,7 +106,9 @@ def read_preferences(
         if not prompt:
             raise row.error("chosen", "has no prompt, beside it or shared with the rejected reply")
         with_system = _with_system(row, prompt)
-        yield Preference(with_system, chosen, rejected, plain and with_system == prompt, row.place)
+        plain &= with_system == prompt
+        joined = plain and "prompt" not in row
+        yield Preference(with_system, chosen, rejected, plain, row.place, joined)
 
 
 def _exchange(row: Row, detail: str, completion: str) -> Conversation:

@@ -7,10 +7,16 @@ from scipy.special import logsumexp
 
 import flaxmodels as fm
 from flaxmodels.configs.run_files import load_run_config
+from flaxmodels.convert.sentence_transformers import (
+    EmbeddingConfig,
+    embedding_config,
+    embedding_files,
+)
 from flaxmodels.sharding import make_mesh
 from flaxmodels.train import TrainStep, train
 from flaxmodels.train.data.examples import Example, collate
 from flaxmodels.train.objectives.contrastive import info_nce
+from flaxmodels.train.objectives.embed import Embed
 from tests.checkpoints import tiny_loaded
 from tests.helpers import assert_close
 from tests.train.tuning import (
@@ -132,6 +138,16 @@ def test_each_listed_source_has_its_own_batches_and_settings(init, tmp_path):
             first_step(load_run_config(config, {"objective.sources": sources}))
 
 
+def test_a_passage_prompt_is_the_documents(init):
+    config = EmbeddingConfig(prompts={"query": "Q:", "passage": "T:"})
+    settings, model = (
+        tuning_config("embed", init, "unread"),
+        tiny_loaded("modernbert", "none").model,
+    )
+    files = Embed(settings, model, embedding_files(config, 32)).export_files(None)
+    assert embedding_config(files).prompts == {"query": "Q:", "passage": "T:", "document": "T:"}
+
+
 def test_sentence_transformers_loads_the_export_and_a_later_run_inherits_it(init, tmp_path):
     library = pytest.importorskip("sentence_transformers")
     data = write_records(tmp_path / "a.jsonl", triplets(8))
@@ -146,7 +162,8 @@ def test_sentence_transformers_loads_the_export_and_a_later_run_inherits_it(init
     assert_close(ours(texts, prompt_name="query"), theirs.encode_query(texts))
     later = first_step(tuning_config("embed", result.export, data))[0].objective
     for name, content in later.export_files(ours.tokenizer).items():
-        assert (tmp_path / "run/export" / name).read_bytes() == content
+        for folder in ("export", "model"):  # The second is what an unfinished run loads.
+            assert (tmp_path / "run" / folder / name).read_bytes() == content
 
 
 @pytest.mark.slow

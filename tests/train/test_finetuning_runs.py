@@ -14,6 +14,7 @@ from safetensors.numpy import load_file
 import flaxmodels as fm
 from flaxmodels.configs.run_files import load_run_config, to_yaml
 from flaxmodels.train import checkpoints, train
+from flaxmodels.train.best import Best
 from flaxmodels.train.objectives import OBJECTIVES
 from flaxmodels.train.run_folder import RunFolder
 from tests.checkpoints import run_command, tiny_loaded
@@ -62,7 +63,7 @@ def kept(out):
 
 
 def test_d2_the_best_step_is_exported_whatever_was_stopped_or_pruned(config, tmp_path, capsys):
-    with scripted(0.1, 0.9, 0.9, 0.3):
+    with scripted(0.1, 0.9, 0.8, 0.3):
         result = train(config)
     assert [x["step"] for x in read_metrics(config.out) if "eval_merit" in x] == [3, 6, 9, 12]
     assert (result.step, result.best["step"], result.best["eval_merit"]) == (12, 6, 0.9)
@@ -70,10 +71,10 @@ def test_d2_the_best_step_is_exported_whatever_was_stopped_or_pruned(config, tmp
 
     (file := tmp_path / "run.yaml").write_text(to_yaml(config))
     out = tmp_path / "run"
-    with scripted(0.1, 0.9, 0.2, 0.9, 0.3):
+    with scripted(0.1, 0.9, 1.0, 0.8, 0.3):
         train(file, {"out": out, "stop_at": 6})
         at_the_best = exported_bytes(out)
-        train(file, {"out": out, "stop_at": 7})
+        train(file, {"out": out, "stop_at": 7})  # Its 1.0 is not one of the run's own.
         status, printed, _ = run_command(capsys, "train", file, f"out={out}", "--json")
     assert status == 0 and json.loads(printed)["best"] == result.best
     assert losses(out) == losses(config.out)
@@ -81,6 +82,19 @@ def test_d2_the_best_step_is_exported_whatever_was_stopped_or_pruned(config, tmp
 
     assert train(file, {"out": out, "eval.best": "last"}).best is None
     assert exported_bytes(out) != at_the_best
+
+
+@pytest.mark.parametrize(
+    ("measure", "values", "step"),
+    [("f1", [0, 0, 0], 1), ("f1", [1, 2, 3], 2), ("cross_entropy", [1, 2, 3], 0)],
+)
+def test_a_measure_has_its_direction_and_the_loss_decides_a_tie(measure, values, step):
+    best = Best(f"eval_{measure}")
+    best.consider(
+        checkpoints.Record(at, 0, [], {}, held_out={best.measure: value, "eval_loss": loss})
+        for at, (value, loss) in enumerate(zip(values, [0.9, 0.5, 0.7], strict=True))
+    )
+    assert best.record.step == step
 
 
 @pytest.mark.slow
@@ -102,6 +116,12 @@ def test_changed_records_do_not_resume(config, tmp_path):
     with pytest.raises(fm.UserError, match="have changed since the run began"):
         train(config, {"stop_at": 2})
     assert kept(config.out) == [1]
+
+
+def test_a_run_inside_its_data_folder_is_refused(config, tmp_path):
+    shutil.copy(config.data.train, tmp_path)
+    with pytest.raises(fm.UserError, match="would be read as data"):
+        train(config, {"data.train": tmp_path, "out": tmp_path / "run"})
 
 
 @pytest.mark.slow

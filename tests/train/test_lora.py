@@ -156,5 +156,9 @@ def test_a_run_exports_either_form_and_keeps_its_base_out_of_checkpoints(tmp_pat
     torch_folder(base, "llama", "causal-lm", chat_tokenizer(), seed=1)
     with pytest.raises(fm.UserError, match=r"base, .* has other weights than when the run began"):
         train(config)
+    with pytest.raises(fm.UserError, match="has other weights"):
+        train(config, {"branch": out, "out": tmp_path / "branch"})
+    with pytest.raises(fm.UserError, match="is a LoRA adapter"):
+        train(config, {"init": out, "out": tmp_path / "next"})
     with pytest.raises(fm.UserError, match=r"lora\.targets.*q_proj"):
         first_step(tuning_config("dpo", base, data, {**settings, "lora.targets": ["query"]}))

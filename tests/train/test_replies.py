@@ -11,6 +11,7 @@ from flaxmodels.train.objectives import replies
 from tests.checkpoints import tiny_tokenizer, torch_folder
 from tests.helpers import assert_close
 from tests.train.tuning import (
+    TEMPLATE,
     assert_same_gradients,
     chat_tokenizer,
     first_step,
@@ -174,6 +175,23 @@ def test_t1_strings_become_a_chat_with_one_bos_or_without_a_template_plain_text(
     assert sft(record, plain) == [("go on", " on[SEP]")]
     plain.bos_token = "[CLS]"
     assert sft(record | {"prompt": "[CLS][CLS]go"}, plain) == [("[CLS]go on", " on[SEP]")]
+
+
+def test_tools_reach_the_template_and_a_reply_of_weight_0_is_not_learnt(sft):
+    messages, tokenizer = turns("a", "b", "c", "d"), chat_tokenizer()
+    messages[1]["weight"] = 0
+    tokenizer.chat_template = "{{ tools[0].name }}" + TEMPLATE
+    ((read, learnt),) = sft(
+        {"messages": messages[:2] + messages[3:], "tools": [{"name": "x"}]}, tokenizer
+    )
+    assert read.startswith("x[CLS]") and learnt == "d[MASK]"
+
+
+def test_two_texts_without_a_prompt_are_not_put_in_the_template(tmp_path):
+    decoder(tmp_path, "llama")
+    data = write_records(tmp_path / "a.jsonl", [{"chosen": "go on up", "rejected": "go on by"}])
+    batch = first_step(tuning_config("dpo", tmp_path, data))[2].training[0]
+    assert chat_tokenizer().decode(batch["input_ids"][0, 0]).startswith("[CLS]go on up")
 
 
 def test_a_record_that_cannot_teach_is_counted_or_named(sft):

@@ -8,15 +8,16 @@ import numpy as np
 import flaxmodels as fm
 from flaxmodels.configs.run_files import load_run_config
 from flaxmodels.convert import stored
+from flaxmodels.convert.folders import open_folder
 from flaxmodels.convert.names import TABLES
 from flaxmodels.convert.pytorch import export_tensors
+from flaxmodels.loading.loader import usage_files
 from flaxmodels.sharding import make_mesh
 from flaxmodels.train import TrainStep
 from flaxmodels.train.feeds import RecordFeed
 from flaxmodels.train.frozen import read_config, read_weights
 from flaxmodels.train.layout import BatchLayout
 from flaxmodels.train.objectives import SpecialTokens, make_objective
-from flaxmodels.train.prepare import read_files
 from flaxmodels.train.step import model_config
 from tests.checkpoints import tiny_tokenizer
 from tests.helpers import assert_close
@@ -52,7 +53,9 @@ def first_step(config, devices=1):
     """A run's step, its first state and its feed."""
     mesh = make_mesh(devices=jax.devices()[:devices])
     model = model_config(config, read_config(config.init))
-    objective = make_objective(config, model, SpecialTokens(), read_files(config.init))
+    objective = make_objective(
+        config, model, SpecialTokens(), usage_files(open_folder(config.init))
+    )
     layout = BatchLayout(config.batch_size, config.accumulation, mesh)
     feed = RecordFeed(config, objective, layout, fm.Tokenizer.load(config.init))
     step = TrainStep(config, mesh, objective)

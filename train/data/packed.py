@@ -46,6 +46,11 @@ class PackedBatches:
         sources: each source's examples, with its share of the batches.
         layout: of a batch over devices and micro-batches.
         seed: picks the order, which is new in each of a source's epochs. None keeps the order.
+
+    Attributes:
+        per_epoch: the batches that hold every example of every source once.
+        passes: how often so many batches go through each source.
+        lengths: those that rows are padded to.
     """
 
     def __init__(
@@ -65,6 +70,8 @@ class PackedBatches:
         first = [sizes[self._epoch(number, 0)] for number, sizes in enumerate(self._sizes)]
         self._counts = [len(sizes) for sizes in first]
         self.per_epoch = sum(self._counts)
+        shares = np.array([share for _, share in sources])
+        self.passes = self.per_epoch * shares / shares.sum() / self._counts
         self._rows = self._rows_of_a_group(first)
         # No later epoch's batch outgrows one of the longest example of every band.
         fullest = [np.sort(sizes).max(axis=0) if seed is not None else sizes for sizes in first]
@@ -77,7 +84,7 @@ class PackedBatches:
             grain.MapDataset.source([number]).repeat().map_with_index(lambda at, own: (own, at))
             for number in range(len(sources))
         ]
-        self._turns = grain.MapDataset.mix(turns, [share for _, share in sources])
+        self._turns = grain.MapDataset.mix(turns, shares.tolist())
 
     def members(self, index: int) -> tuple[int, np.ndarray]:
         """The source of batch `index`, and which of its examples takes each place of the batch."""

@@ -29,9 +29,9 @@ class DPO(ReplyObjective):
         return {BASE: Frozen(self.config.init, self.model)}
 
     def dialogues(self, record: readers.Preference) -> list[Dialogue]:
+        about = len(record.prompt), record.plain, record.place, record.joined
         return [
-            Dialogue([*record.prompt, *reply], len(record.prompt), record.plain, record.place)
-            for reply in (record.chosen, record.rejected)
+            Dialogue([*record.prompt, *reply], *about) for reply in (record.chosen, record.rejected)
         ]
 
     def weights(self, batch: Batch) -> Terms:

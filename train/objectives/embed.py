@@ -43,11 +43,16 @@ class Embed(RecordObjective):
         super().__init__(config, model, files)
         self._settings = settings = config.objective
         self._inherited = inherited = sentence_transformers.embedding_config(files)
-        given = {"query": settings.query_prompt, "document": settings.document_prompt}
-        default = inherited.prompts.get(inherited.default_prompt_name or "")
+
+        def prompt(given: str | None, *names: str) -> str:
+            known = (x for x in (*names, inherited.default_prompt_name) if x in inherited.prompts)
+            return (
+                (inherited.prompts.get(next(known, None) or "") or "") if given is None else given
+            )
+
         self._prompts = {
-            name: (inherited.prompts.get(name, default) or "") if prompt is None else prompt
-            for name, prompt in given.items()
+            "query": prompt(settings.query_prompt, "query"),
+            "document": prompt(settings.document_prompt, "document", "passage", "corpus"),
         }
         named = [name for patterns, _ in config.data.train_sources for name in patterns]
         for source in settings.sources or ():

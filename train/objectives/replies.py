@@ -12,7 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from flaxmodels.configs import ModelConfig
 from flaxmodels.configs.errors import UserError
+from flaxmodels.configs.run import RunConfig
 from flaxmodels.convert.folders import GENERATION_CONFIG, json_bytes
 from flaxmodels.generation.prompts import end_of_turn_ids
 from flaxmodels.models.losses import IGNORED
@@ -29,18 +31,31 @@ _MOST_PARTS, _LOGITS_A_PART = 8, 1 << 21
 
 
 class Dialogue(NamedTuple):
-    """Messages, of which the assistant's from `first` on are learnt. `plain` ones were strings."""
+    """Messages, of which the assistant's from `first` on are learnt, unless their `weight` is 0.
+
+    `plain` ones were two strings, which are `joined` if they were cut from one running text.
+    """
 
     messages: Messages
     first: int
     plain: bool
     place: str
+    joined: bool = False
+    tools: Any = None
 
 
 class ReplyObjective(RecordObjective):
     """A reply runs from the end of its generation prompt through whatever closes its turn."""
 
     head = "causal-lm"
+
+    @classmethod
+    def fitted(
+        cls, config: RunConfig, model: ModelConfig, tokenizer: Tokenizer, records: Sequence[Any]
+    ) -> ModelConfig:
+        if not model.is_causal:
+            raise UserError("A model that sees both ways would read its replies: set is_causal.")
+        return model
 
     @abc.abstractmethod
     def dialogues(self, record: Any) -> list[Dialogue]:
@@ -102,8 +117,8 @@ class ReplyObjective(RecordObjective):
 
     def _texts(self, dialogue: Dialogue, tokenizer: Tokenizer) -> tuple[bool, list[str]]:
         """Whether it is a chat; its whole text, and the text up to each reply's start and end."""
-        messages, first, plain, place = dialogue
-        if plain and not (tokenizer.chat_template and self.config.objective.chat):
+        messages, first, plain, place, joined, tools = dialogue
+        if plain and (joined or not tokenizer.chat_template or not self.config.objective.chat):
             prompt, reply = (each["content"] for each in messages)
             end = tokenizer.eos_token or ""
             whole = prompt + reply.removesuffix(end) + end
@@ -117,7 +132,7 @@ class ReplyObjective(RecordObjective):
         def text(count: int, prompting: bool = False) -> str:
             try:
                 return tokenizer.apply_chat_template(
-                    messages[:count], tokenize=False, add_generation_prompt=prompting
+                    messages[:count], tokenize=False, add_generation_prompt=prompting, tools=tools
                 )
             except UserError as error:
                 raise UserError(f"{place}: {error}") from error
@@ -157,7 +172,7 @@ def _reply_ids(ids: np.ndarray, *edges: np.ndarray) -> np.ndarray:
 
 
 def _is_reply(message: Mapping[str, Any]) -> bool:
-    return message["role"] in ("assistant", "model")
+    return message["role"] == "assistant" and message.get("weight") != 0
 
 
 def _shared_length(first: np.ndarray, second: np.ndarray) -> int:

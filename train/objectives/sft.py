@@ -15,7 +15,9 @@ class SFT(ReplyObjective):
 
     def dialogues(self, record: readers.Conversation) -> list[Dialogue]:
         plain = record.prompt is not None
-        return [Dialogue(record.messages, record.prompt_turns, plain, record.place)]
+        return [
+            Dialogue(record.messages, record.prompt_turns, plain, record.place, tools=record.tools)
+        ]
 
     def weights(self, batch: Batch) -> Terms:
         return {"reply": (batch["labels"] != IGNORED).sum()}
