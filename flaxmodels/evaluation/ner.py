@@ -71,9 +71,11 @@ class NamedEntities(Task):
         """The data's tags in the model's spelling. One that it lacks is one that it misses."""
         places = {tag: record.place for record in self.records[::-1] for tag in record.tags}
         unknown = sorted(tag for tag in places if isinstance(tag, str) and classes.get(tag) is None)
-        if classes.names[0] == "LABEL_0" or (unknown and places.keys() <= {*unknown, OUTSIDE}):
+        if classes.names[0] in ("LABEL_0", "0") or (
+            unknown and places.keys() <= {*unknown, OUTSIDE}
+        ):
             raise UserError(
-                f"The model has the tags {classes.names[:8]}, and none of the data's, "
+                f"The model's tags, {classes.names[:8]}, mark none of the data's entities, "
                 f"{list(places)[:8]}. id2label in its config.json names them."
             )
         if unknown:

@@ -15,7 +15,7 @@ Messages = tuple[dict[str, Any], ...]
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _SPEAKERS = {role: role for role in _ROLES} | {"human": "user"}
 _SPEAKERS |= dict.fromkeys(("gpt", "model", "bot"), "assistant")
-_SYSTEM = {"system?": "system system_prompt"}
+_EARLIER = {"system?": "system system_prompt", "history?": "history"}
 _PROMPT = "prompt instruction question query input"
 _COMPLETION = "completion output response answer"
 
@@ -52,15 +52,15 @@ def read_conversations(
     source: Source, *, split: str | None = None, columns: Mapping[str, str] | None = None
 ) -> Iterator[Conversation]:
     layouts = [
-        {"messages": "messages conversations conversation", "tools?": "tools", **_SYSTEM},
-        {"prompt": _PROMPT, "completion": _COMPLETION, "input?": "input context", **_SYSTEM},
-        {"prompt": _PROMPT, "instances": "instances", **_SYSTEM},
+        {"messages": "messages conversations conversation", "tools?": "tools", **_EARLIER},
+        {"prompt": _PROMPT, "completion": _COMPLETION, "input?": "input context", **_EARLIER},
+        {"prompt": _PROMPT, "instances": "instances", **_EARLIER},
     ]
     for row in read_rows(source, split, Columns(layouts, columns)):
         if "messages" in row:
             messages = _messages(row, "messages", None)
             tools = row.nested("tools") or None
-            yield Conversation(_with_system(row, messages), None, None, row.place, tools=tools)
+            yield Conversation(_with_earlier(row, messages), None, None, row.place, tools=tools)
         elif "instances" in row:
             instances = row.nested("instances")
             if not _are_objects(instances):
@@ -68,8 +68,10 @@ def read_conversations(
             for each in instances:
                 texts = each.get("input") or "", each.get("output")
                 yield _exchange(row, *(row.as_text("instances", text) for text in texts))
-        elif _are_messages(row.nested("prompt")) or _are_messages(row.nested("completion")):
-            prompt = _with_system(row, _messages(row, "prompt", "user"))
+        elif _are_messages(row.text_or_nested("prompt")) or _are_messages(
+            row.text_or_nested("completion")
+        ):
+            prompt = _with_earlier(row, _messages(row, "prompt", "user"))
             messages = prompt + _messages(row, "completion", "assistant")
             yield Conversation(messages, None, None, row.place, len(prompt))
         else:
@@ -85,19 +87,23 @@ def read_preferences(
         "chosen": "chosen chosen_response",
         "rejected": "rejected rejected_response",
         "prompt?": _PROMPT,
-        **_SYSTEM,
+        "input?": "input context",
+        **_EARLIER,
     }
     for row in read_rows(source, split, Columns([layout], columns)):
         chosen, rejected = (_messages(row, role, "assistant") for role in ("chosen", "rejected"))
         plain = not any(
-            _are_messages(row.nested(role)) for role in ("prompt", "chosen", "rejected")
+            _are_messages(row.text_or_nested(role)) for role in ("prompt", "chosen", "rejected")
         )
         shared = 0
         while shared + 1 < min(len(chosen), len(rejected)) and chosen[shared] == rejected[shared]:
             shared += 1
         prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
         if "prompt" in row and not any(message["role"] == "user" for message in prompt):
-            prompt = _messages(row, "prompt", "user") + prompt
+            asked = _messages(row, "prompt", "user")
+            if row.get("input"):
+                asked = _message("user", _with_input(row, row.text("input")))
+            prompt = asked + prompt
         elif plain:
             texts = [row.text("chosen"), row.text("rejected")]
             if opening := re.match(r"(?s).*\S(?=\s)", os.path.commonprefix(texts)):  # noqa: RUF071
@@ -105,15 +111,19 @@ def read_preferences(
                 chosen, rejected = (_message("assistant", t[opening.end() :]) for t in texts)
         if not prompt:
             raise row.error("chosen", "has no prompt, beside it or shared with the rejected reply")
-        with_system = _with_system(row, prompt)
-        plain &= with_system == prompt
+        with_earlier = _with_earlier(row, prompt)
+        plain &= with_earlier == prompt
         joined = plain and "prompt" not in row
-        yield Preference(with_system, chosen, rejected, plain, row.place, joined)
+        yield Preference(with_earlier, chosen, rejected, plain, row.place, joined)
+
+
+def _with_input(row: Row, detail: str) -> str:
+    return f"{row.text('prompt')}\n\n{detail}" if detail.strip() else row.text("prompt")
 
 
 def _exchange(row: Row, detail: str, completion: str) -> Conversation:
-    prompt = f"{row.text('prompt')}\n\n{detail}" if detail.strip() else row.text("prompt")
-    messages = _with_system(row, _message("user", prompt) + _message("assistant", completion))
+    prompt = _with_input(row, detail)
+    messages = _with_earlier(row, _message("user", prompt) + _message("assistant", completion))
     if len(messages) > 2:
         return Conversation(messages, None, None, row.place)
     return Conversation(messages, prompt, completion, row.place)
@@ -123,7 +133,16 @@ def _message(speaker: str, content: str) -> Messages:
     return ({"role": speaker, "content": content},)
 
 
-def _with_system(row: Row, messages: Messages) -> Messages:
+def _with_earlier(row: Row, messages: Messages) -> Messages:
+    """After any system prompt, and Alpaca's `history` of [instruction, reply] pairs."""
+    history = row.nested("history") or []
+    if not (
+        isinstance(history, list) and all(isinstance(x, list) and len(x) == 2 for x in history)
+    ):
+        raise row.error("history", "must be a list of [instruction, reply] pairs")
+    for asked, replied in reversed(history):
+        texts = row.as_text("history", asked), row.as_text("history", replied)
+        messages = _message("user", texts[0]) + _message("assistant", texts[1]) + messages
     if not row.get("system") or messages[0]["role"] == "system":
         return messages
     return _message("system", row.text("system")) + messages
@@ -134,12 +153,14 @@ def _are_objects(value: Any) -> bool:
 
 
 def _are_messages(value: Any) -> bool:
-    return _are_objects(value) and all("role" in each or "from" in each for each in value)
+    return _are_objects(value) and all(
+        "role" in each or each.keys() >= {"from", "value"} for each in value
+    )
 
 
 def _messages(row: Row, role: str, speaker: str | None) -> Messages:
     """A field's messages. Given a `speaker`, a text is one of theirs."""
-    value = row.nested(role)
+    value = row.text_or_nested(role) if speaker else row.nested(role)
     if not _are_messages(value):
         if speaker is None:
             raise row.error(role, "must be a list of messages, each with a role and content")

@@ -25,7 +25,7 @@ _TEXT_PAIRS = [
             "sentence2 text2 question2 sentence_b text_b",
         ),
         ("premise", "hypothesis"),
-        ("question query", "sentence passage"),
+        ("question query", "sentence passage answer"),
     )
 ]
 _LABEL = "label labels gold_label class category intent target sentiment is_duplicate score"
@@ -101,7 +101,7 @@ def read_inputs(
     source: Source, layouts: Sequence[Layout], *, split: str | None = None, columns: Named = None
 ) -> Iterator[dict[str, str]]:
     """Each record's texts by role, for a pipeline."""
-    for row in read_rows(source, split, Columns(layouts, columns)):
+    for row in read_rows(source, split, Columns(_as_named(layouts, columns), columns)):
         yield {role: row.text(role) for role in layouts[0] if role in row}
 
 
@@ -114,7 +114,7 @@ def read_labelled(
         {"text": "0", "label": "1"},
     ]
     labels = _Spellings()
-    for row in _noting_blanks(read_rows(source, split, Columns(layouts, columns))):
+    for row in _noted(read_rows(source, split, Columns(_as_named(layouts, columns), columns))):
         value = row.nested("label")
         label = (
             tuple(labels.read(row, "label", item) for item in value)
@@ -130,7 +130,7 @@ def read_scored_pairs(
 ) -> Iterator[ScoredPair]:
     layouts = [texts | {"score": _SCORE} for texts in _TEXT_PAIRS]
     layouts.append({"text": "0", "text_pair": "1", "score": "2"})
-    for row in _noting_blanks(read_rows(source, split, Columns(layouts, columns))):
+    for row in _noted(read_rows(source, split, Columns(layouts, columns))):
         score = float(row.number("score"))
         yield ScoredPair(row.text("text"), row.text("text_pair"), score, row.place)
 
@@ -142,6 +142,8 @@ def read_tagged(
     layout = {"words": "tokens words token word", "tags": "ner_tags tags labels ner tag label"}
     spellings = _Spellings()
     for row in read_rows(source, split, Columns([layout], columns), "conll"):
+        if isinstance(row["words"], str) and folded(row.names["words"]) in ("token", "word"):
+            raise row.error("words", "has one word in a record. Save sentences, or use CoNLL")
         words = tuple(row.as_text("words", word) for word in _items(row, "words"))
         tags = tuple(spellings.read(row, "tags", tag) for tag in _items(row, "tags"))
         if len(words) != len(tags):
@@ -171,7 +173,7 @@ def read_pairs(
         "query": "query anchor question",
         "positive": "positive pos positives document passage context answer",
         "negatives?": "negatives negative neg hard_negatives negative_1",
-        "label?": "label",
+        "label?": "label score",
     }
     for path, wanted in locate(source, split):
         location = f"{path}#{'+'.join(wanted.named)}" if wanted.named else path
@@ -179,9 +181,10 @@ def read_pairs(
             yield from _judged_pairs(read_beir(location, split))
             continue
         for row in read_rows(location, split, Columns([layout], columns)):
-            if row.get("label") in (0, "0"):
-                raise row.error("label", "is 0, but each pair must belong together")
-            if not (positives := _texts(row, "positive", row["positive"])):
+            label = row.as_label("label", row["label"]) if "label" in row else 1
+            if label.lower() in ("false", "no") if isinstance(label, str) else label <= 0:
+                raise row.error("label", f"is {label}, but each pair must belong together")
+            if not (positives := _texts(row, "positive", _text_or_texts(row, "positive"))):
                 raise row.error("positive", "is empty")
             yield from (Pair(row.text("query"), p, _negatives(row), row.place) for p in positives)
 
@@ -202,10 +205,22 @@ class _Spellings:
         return label
 
 
-def _noting_blanks(rows: Iterator[Row]) -> Iterator[Row]:
-    """Large data sets have a few empty texts, but so has a table's row of units or totals."""
+def _as_named(layouts: Sequence[Layout], columns: Named) -> list[Layout]:
+    """A text that the user names is paired with no column but one called text_pair."""
+    is_alone = columns and "text" in columns and "text_pair" not in columns
+    return [x for x in layouts if not is_alone or x.get("text_pair") in (None, "text_pair")]
+
+
+def _noted(rows: Iterator[Row]) -> Iterator[Row]:
+    """Says which columns are read if some are not, and counts empty texts.
+
+    Large data sets have a few of those, but so has a table's row of units or totals.
+    """
     count, first = 0, None
-    for row in rows:
+    for number, row in enumerate(rows):
+        if not number and len(row.fields) > len(row.names):
+            roles = ", ".join(f"{role}={name}" for role, name in row.names.items())
+            logger.info(f"Reading the columns {roles}, as in {row.place}.")
         if any(not row.text(role).strip() for role in ("text", "text_pair") if role in row):
             count, first = count + 1, first or row.place
         yield row
@@ -221,7 +236,8 @@ def _items(row: Row, role: str) -> list[Any]:
 
 
 def _answers(row: Row) -> tuple[Answer, ...]:
-    value = row.nested("answers")
+    if (value := row.nested("answers")) is None:
+        return ()
     if isinstance(value, dict) and isinstance(texts := value.get("text"), list):
         starts = value.get("answer_start") or [None] * len(texts)
         if not isinstance(starts, list) or len(starts) != len(texts):
@@ -247,11 +263,15 @@ def _texts(row: Row, role: str, value: Any) -> tuple[str, ...]:
     return tuple(row.as_text(role, each) for each in values)
 
 
+def _text_or_texts(row: Row, role: str) -> Any:
+    value = row.text_or_nested(role)
+    is_list = isinstance(value, list) and all(isinstance(each, str) for each in value)
+    return value if is_list else row[role]
+
+
 def _negatives(row: Row) -> tuple[str, ...]:
     numbered = [v for name, v in row.fields.items() if re.fullmatch(r"negative\d+", folded(name))]
-    value = row.nested("negatives")
-    is_list = isinstance(value, list) and all(isinstance(each, str) for each in value)
-    parts = [value if is_list else row.get("negatives"), *numbered] if "negatives" in row else []
+    parts = [_text_or_texts(row, "negatives"), *numbered] if "negatives" in row else []
     return tuple(dict.fromkeys(text for part in parts for text in _texts(row, "negatives", part)))
 
 

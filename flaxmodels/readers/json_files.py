@@ -51,7 +51,10 @@ def json_records(lines: Iterable[str], name: str, split: Split) -> Iterator[Reco
 
 
 def _listed(document: Any, name: str) -> Iterator[Record]:
+    names = []
     if isinstance(document, dict):
+        if isinstance(document.get("columns"), list):  # As pandas writes with orient="split".
+            names = list(map(str, document["columns"]))
         wrapped = (document[key] for key in _WRAPPERS if isinstance(document.get(key), list))
         document = next(wrapped, [document])
     if not isinstance(document, list):
@@ -64,7 +67,8 @@ def _listed(document: Any, name: str) -> Iterator[Record]:
             yield Record(item, place)
         else:
             values = item if isinstance(item, list) else [item]
-            yield Record({str(column): value for column, value in enumerate(values)}, place)
+            columns = itertools.chain(names, map(str, itertools.count(len(names))))
+            yield Record(dict(zip(columns, values, strict=False)), place)
 
 
 def _squad_questions(article: dict[str, Any], place: str) -> Iterator[Record]:

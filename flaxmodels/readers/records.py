@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from etils import epath
 
 from flaxmodels.configs.errors import UserError
-from flaxmodels.readers.columns import Columns
+from flaxmodels.readers.columns import Columns, folded
 from flaxmodels.readers.json_files import json_line_records, json_records
 from flaxmodels.readers.lines import decode_lines, read_lines
 from flaxmodels.readers.parquet import parquet_records
@@ -50,8 +50,17 @@ def file_rows(
     `plain_text` says what a file of no known format is: "document" for one text, "conll",
     or None for a mistake.
     """
+    first: dict[str, str] = {}
+    last = None
     for record in _records(path, columns, split, plain_text):
-        yield Row(record, columns.find(tuple(record.fields), record.place))
+        names = columns.find(tuple(record.fields), record.place)
+        # A record that lacks its label must not pass off another field as one.
+        for role, name in names.items() if names is not last else ():
+            if folded(first.setdefault(role, name)) != folded(name):
+                raise UserError(
+                    f"{record.place}: no field {first[role]!r}, as earlier records have."
+                )
+        yield Row(record, last := names)
 
 
 def is_plain_text(path: epath.Path) -> bool:

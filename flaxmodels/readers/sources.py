@@ -25,6 +25,7 @@ _STAND_INS = {
 }
 SPLIT_NAMES = frozenset(name for names in _STAND_INS.values() for name in names)
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|copying|dataset_infos?)(\.\w+)?", re.IGNORECASE)
+_ENDING = re.compile(r"(\.(csv|tsv|jsonl?|ndjson|parquet))?(\.(gz|zst))?$", re.IGNORECASE)
 
 logger = logging.getLogger(__name__)
 
@@ -81,12 +82,21 @@ def files_at(path: epath.Path, split: Split) -> list[tuple[epath.Path, Split]]:
         raise UserError(f"There is no data file in {path}.")
     shared = len(os.path.commonpath([file.parent for file in files]))
     by_split: dict[str, list[epath.Path]] = {}
+    stems: dict[tuple[epath.Path, str], epath.Path] = {}
     for file in files:
         words = re.findall(r"[a-z]+", os.path.normpath(file)[shared:].lower())
-        name = next((word for word in reversed(words) if word in SPLIT_NAMES), file.stem)
+        name = next((word for word in words if word in SPLIT_NAMES), file.stem)
         by_split.setdefault(name, []).append(file)
+        if (twin := stems.setdefault((file.parent, _ENDING.sub("", file.name)), file)) != file:
+            raise UserError(f"{twin} and {file.name} may be the same data: name one, or a glob.")
     if SPLIT_NAMES.isdisjoint(by_split) and not by_split.keys() & set(split.named):
         return [(file, split) for file in files]
+    if not split.named and (others := sorted(by_split.keys() - SPLIT_NAMES)):
+        raise UserError(
+            f"Some files in {path} are named for a split, but not {by_split[others[0]][0].name}. "
+            f"Name a split, as in {path}#{min(by_split.keys() & SPLIT_NAMES)}, or take all "
+            f"with '{path}/*'."
+        )
     inside = Split((), split.usual)
     return [(file, inside) for name in split.choose(by_split, path) for file in by_split[name]]
 

@@ -7,11 +7,12 @@ import re
 from collections.abc import Iterable, Iterator
 
 from flaxmodels.configs.errors import UserError
-from flaxmodels.readers.columns import Columns
-from flaxmodels.readers.values import Record
+from flaxmodels.readers.columns import Columns, folded
+from flaxmodels.readers.values import Cells, Record
 
 _MOST_TITLE_LINES = 10
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+_WORD_NUMBER = re.compile(r"\d+([-.]\d+)?")
 # A lone # is a word, as are hashtags.
 _CONLL_COMMENT = re.compile(r"# (\S+ = |id )")
 
@@ -46,7 +47,7 @@ def table_records(
                 f"{place}: {len(cells)} fields under a header of {len(header)}. "
                 f"A field that holds {separator!r} or a line break needs double quotes."
             )
-        yield Record(dict(zip(header, cells, strict=False)), place)
+        yield Record(Cells(zip(header, cells, strict=False)), place)
 
 
 def _header(lines: list[str], usual: str, columns: Columns) -> tuple[int, str, list[str]]:
@@ -99,7 +100,33 @@ def _unquoted(cell: str) -> str:
 
 
 def conll_records(lines: Iterable[str], name: str, columns: Columns) -> Iterator[Record]:
-    """A record for each sentence: its columns by number, and the outer ones by their usual role."""
+    """A record for each sentence, with its columns by number and by name."""
+    names: dict[str, int] | None = None
+    for start, rows in _conll_sentences(lines, name):
+        if names is None:
+            has_header = columns.fit(rows[0]) and not any(map(str.isdigit, rows[0]))
+            names = {x: n for n, x in enumerate(rows.pop(0))} if has_header else _usual_names(rows)
+        if not rows:
+            continue
+        numbered = list(map(list, zip(*rows, strict=True)))
+        fields = {column: numbered[number] for column, number in names.items()}
+        for column, cells in fields.items():
+            if re.fullmatch(r"sent(ence)?(id|idx|number)?", folded(column)) and len({*cells}) > 1:
+                raise UserError(f"{name}, line {start}: put an empty line between sentences.")
+        yield Record(fields | {str(n): x for n, x in enumerate(numbered)}, f"{name}, line {start}")
+
+
+def _usual_names(rows: list[list[str]]) -> dict[str, int]:
+    """The word is first, or second after its number. Numbered formats put tags in any column."""
+    width = len(rows[0])
+    is_numbered = rows[0][0][:1] in ("0", "1") and all(_WORD_NUMBER.fullmatch(r[0]) for r in rows)
+    if width > 2 and is_numbered:
+        return {"tokens": 1, "tags": 2} if width == 3 else {"tokens": 1}
+    return {"tokens": 0, "tags": width - 1}
+
+
+def _conll_sentences(lines: Iterable[str], name: str) -> Iterator[tuple[int, list[list[str]]]]:
+    """Each sentence's first line and its rows."""
     rows: list[list[str]] = []
     width = start = 0
     for number, line in enumerate(itertools.chain(lines, [""]), 1):
@@ -108,18 +135,14 @@ def conll_records(lines: Iterable[str], name: str, columns: Columns) -> Iterator
         if line.strip():
             line = line.rstrip(" \t")
             cells = line.split("\t") if "\t" in line else re.split(" +", line.lstrip(" "))
-            is_header = not width and columns.fit(cells) and not any(map(str.isdigit, cells))
             width = width or max(len(cells), 2)
             if len(cells) != width:
                 raise UserError(
-                    f"{name}, line {number}: expected {width} columns, with the word first and "
-                    f"its tag last, and found {len(cells)}."
+                    f"{name}, line {number}: expected {width} columns, with a word and its tag, "
+                    f"and found {len(cells)}."
                 )
-            if not is_header:
-                start = start if rows else number
-                rows.append(cells)
+            start = start if rows else number
+            rows.append(cells)
         elif rows:
-            fields = {str(n): list(cells) for n, cells in enumerate(zip(*rows, strict=True))}
-            outer = {"tokens": fields["0"], "tags": fields[str(width - 1)]}
-            yield Record(fields | outer, f"{name}, line {start}")
+            yield start, rows
             rows = []

@@ -1,6 +1,7 @@
 """A record's fields by role, each checked to be what the task needs."""
 
 import ast
+import contextlib
 import json
 import math
 import re
@@ -16,6 +17,14 @@ Label = str | int | float
 _INTEGER = re.compile(r"0|-?[1-9]\d{0,17}")
 _DECIMAL = re.compile(r"[-+]?((\d+\.\d*|\.\d+)(e[-+]?\d+)?|\d+e[-+]?\d+|nan|inf(inity)?)", re.I)
 _WITH_COMMA = re.compile(r"[-+]?\d[\d. ]*,[\d,. ]+")
+_STRING = re.compile(r"'(?:[^'\\]|\\.)*'|\"(?:[^\"\\]|\\.)*\"")
+# With its strings as 0, how NumPy prints a list: without commas, or as array(...).
+_BARE_STRUCTURE = re.compile(r"(?:[\d\s.,:\[\]{}()+e-]|array|dtype=\w+|None|True|False)*")
+_FROM_NUMPY = re.compile(r"[\d.\]}]\s+[-\d\[{]|array\(")
+
+
+class Cells(dict[str, Any]):
+    """The fields of a table's row, where a list can only be text that spells one."""
 
 
 class Record(NamedTuple):
@@ -40,13 +49,13 @@ class Row:
 
     def __init__(self, record: Record, names: Mapping[str, str]) -> None:
         self.fields, self.place = record
-        self._names = names
+        self.names = names
 
     def __contains__(self, role: str) -> bool:
-        return role in self._names
+        return role in self.names
 
     def __getitem__(self, role: str) -> Any:
-        name = self._names[role]
+        name = self.names[role]
         if name in self.fields:
             return self.fields[name]
         value: Any = self.fields
@@ -58,30 +67,38 @@ class Row:
         return value
 
     def get(self, role: str) -> Any:
-        return self[role] if role in self._names else None
+        return self[role] if role in self.names else None
 
     def error(self, role: str, problem: str) -> UserError:
-        return UserError(f"{self.place}: {self._names[role]!r} {problem}.")
+        return UserError(f"{self.place}: {self.names[role]!r} {problem}.")
 
     def text(self, role: str) -> str:
         return self.as_text(role, self[role])
 
     def as_text(self, role: str, value: Any) -> str:
         """`value`, which is the role's field or a part of it, if it is text."""
-        check_text(value, f"{self.place}: {self._names[role]!r}")
+        check_text(value, f"{self.place}: {self.names[role]!r}")
         return value
 
     def nested(self, role: str) -> Any:
-        """The field, or the list or object that a table's cell spells out in JSON or Python."""
+        """The field, or the list or object that its text spells out in JSON or Python."""
         value = self.get(role)
         if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
             return value
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                return parse(value.strip())
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                continue
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value)
+        outline = _STRING.sub("0", value)
+        if _BARE_STRUCTURE.fullmatch(outline) and _FROM_NUMPY.search(outline):
+            raise self.error(
+                role, "is a list as NumPy prints it. Save the data as JSON Lines or Parquet"
+            )
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(value.strip())
         return value
+
+    def text_or_nested(self, role: str) -> Any:
+        """As `nested`, but outside a table a text stays one, whatever it spells."""
+        return self.nested(role) if isinstance(self.fields, Cells) else self.get(role)
 
     def as_label(self, role: str, value: Any) -> Label:
         """A number, or a name without its outer spaces. Text that spells a number is one."""

@@ -95,6 +95,7 @@ def ranked_spans(
         firsts.append(np.arange(window.seen.start, window.seen.stop))
     total, first = np.concatenate(totals).ravel(), np.concatenate(firsts)
     absent = Span(float(min((own[NO_ANSWER].sum() for own in scores), default=0)), 0, 0)
+    has_spans = False
     for choice in _descending(total):
         if not np.isfinite(total[choice]):
             break
@@ -105,15 +106,16 @@ def ranked_spans(
             if may_be_absent and absent.score > span.score:
                 may_be_absent = False
                 yield absent
+            has_spans = True
             yield span
-    if may_be_absent or not passage.context.strip():
+    if may_be_absent or not has_spans:
         yield absent
 
 
 def best_answer(passage: Passage, logits: Sequence[np.ndarray], may_be_absent: bool) -> str:
     """The answer that SQuAD's recipe gives: the span with the greatest sum of logits."""
     spans = ranked_spans(passage, logits, LONGEST_ANSWER, may_be_absent)
-    _, start, end = next(spans, Span(0, 0, 0))
+    _, start, end = next(spans)
     return passage.context[start:end]
 
 

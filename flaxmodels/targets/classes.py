@@ -81,6 +81,8 @@ def with_classes_of(
     has_lists = any(isinstance(record.label, tuple) for record in records)
     has_fractions = any(isinstance(label, float) and label % 1 for label in labels)
     problem = asked or (REGRESSION if has_fractions else MULTIPLE if has_lists else SINGLE)
+    if problem != REGRESSION and not names:
+        _check_classes(records, labels, problem)
     config = config.replace(problem_type=None)
     count = {REGRESSION: len(lists[0]), MULTIPLE: _flag_count(lists)}.get(problem)
     if count and not names:
@@ -111,6 +113,18 @@ def with_labels(labels: Iterable[Label], config: ModelConfig, names: Sequence[st
         return number, str(label)
 
     return config.replace(id2label=dict(enumerate(map(str, sorted(distinct, key=order)))))
+
+
+def _check_classes(records: Sequence[Labelled], labels: list[Label], problem: str) -> None:
+    """Refuses what would become a class, and is not meant as one."""
+    distinct = set(labels)
+    # -1 is a class of its own on a scale such as -1, 0, 1.
+    is_scale = distinct <= {-1, 0, 1} or -2 in distinct
+    for text, _, label, place in records:
+        if label == "-" or (label == -1 and not is_scale):
+            raise UserError(f"{place}: {label!r} stands for no label. Leave out {text[:30]!r}.")
+        if problem == MULTIPLE and isinstance(label, str) and set(label) & set(",;|"):
+            raise UserError(f'{place}: write the labels {label!r} as a list, like ["a", "b"].')
 
 
 def _listed(record: Labelled) -> tuple[Label, ...]:

@@ -131,6 +131,7 @@ def test_regression_of_pairs(tmp_path):
         ("classification", "sequence", {"text": "a", "label": -1}, "the label -1 is none"),
         ("classification", "token", {"text": "a", "label": 0}, "needs a sequence-classification"),
         ("ner", "token", {"tokens": ["a", "b"], "tags": ["O", "B-X"]}, "none of the data's"),
+        ("ner", "token", {"tokens": ["a", "b"], "tags": [0, 1]}, "none of the data's"),
     ],
 )
 def test_labels_that_the_model_lacks_are_refused(tmp_path, task, head, record, message):

@@ -68,6 +68,7 @@ CSV = table([("text", "label"), *ROWS])
         "lines.json": json_lines(*RECORDS),
         "list.json": json.dumps(RECORDS, indent=1),
         "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
+        "pandas.json": json.dumps({"columns": ["label", "text"], "data": [r[::-1] for r in ROWS]}),
         "splits.json": json.dumps({"train": [], "dev": ROWS}),
         "a.parquet": parquet(RECORDS),
     }.items(),
@@ -140,6 +141,9 @@ def test_parquet_class_numbers_get_their_names(saved):
         ("a.csv", "text,label\na,pos\nb,Pos\n", "line 3: 'label' is 'Pos', but 'pos' in"),
         ("a.csv", "text,label,text\na,1,b\n", "two columns named 'text'"),
         ("a.csv", "text,y\na,1\n", r"no field 'label' among \['text', 'y'\].*--column label="),
+        ("a.csv", "text,label\na,['joy' 'anger']\n", "a list as NumPy prints it"),
+        ("a.csv", "text,label\na,[0 1 0]\n", "a list as NumPy prints it"),
+        ("a.jsonl", '{"text":"a","label":1}\n{"text":"b","score":1}', "line 2: no field 'label'"),
         ("a.csv", "text,label\n", "holds no records"),
         ("a.json", "", "holds no records"),
         ("a.json", '[{"text": "a", "label": 1},\n]', "not JSON.*line"),
@@ -174,7 +178,8 @@ def test_a_folder_gives_the_files_of_a_split(saved, tmp_path):
     {
         "a.conll": "#\tO\n#Paris\tB-LOC\n\t\nHi\tO",
         "eng.testb": "-DOCSTART- -X- O\n\n# id = 1\n# SYM O\n#Paris NNP  B-LOC\n\n\nHi UH O\n",
-        "words.tsv": "token\ttag\n#\tO\n#Paris\tB-LOC\n\nHi\tO\n",
+        "words.tsv": "tag\ttoken\tpos\nO\t#\tX\nB-LOC\t#Paris\tX\n\nO\tHi\tX\n",
+        "numbered.tsv": "0\t#\tO\n1\t#Paris\tB-LOC\n\n0\tHi\tO\n",
         "sentences.tsv": "tokens\ttags\n# #Paris\tO B-LOC\nHi\tO\n",
         "a.csv": "tokens,ner_tags\n\"['#', '#Paris']\",\"['O', 'B-LOC']\"\n['Hi'],['O']\n",
     }.items(),
@@ -183,6 +188,54 @@ def test_a_folder_gives_the_files_of_a_split(saved, tmp_path):
 def test_tagged_sentences(saved, name, content):
     found = [each[:2] for each in readers.read_tagged(saved(name, content))]
     assert found == [(("#", "#Paris"), ("O", "B-LOC")), (("Hi",), ("O",))]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.conllu", "1\tHi\tO\t_\n", "no field 'tags'"),
+        ("a.csv", "Word,Tag\nNew,B-LOC\nYork,I-LOC\n", "one word in a record"),
+        ("a.txt", "sentence_id word tag\n1 a O\n2 b O\n", "empty line between sentences"),
+    ],
+    ids=by_name,
+)
+def test_other_layouts_of_words_are_refused(saved, name, content, message):
+    with pytest.raises(UserError, match=message):
+        list(readers.read_tagged(saved(name, content)))
+
+
+def test_a_folder_loses_no_file_to_a_word_in_its_name(saved, tmp_path):
+    for name in ("books/emma.txt", "books/the_test_of_time.txt", "two/a.csv", "two/a.jsonl.gz"):
+        saved(name, "a")
+    with pytest.raises(UserError, match=r"named for a split, but not emma\.txt"):
+        readers.source_files(tmp_path / "books", split="test")
+    with pytest.raises(UserError, match="may be the same data"):
+        readers.source_files(tmp_path / "two")
+    (tmp_path / "data").mkdir()
+    files = [saved(f"data/{name}.jsonl", "") for name in ("train/dev_forum", "dev/a")]
+    assert readers.source_files(tmp_path / "data", split="train") == files[:1]
+
+
+def test_a_named_text_gets_no_partner_by_chance(saved):
+    path = saved("a.csv", "sentence1,sentence2,text,label\na,b,c,1\n")
+    assert next(readers.read_labelled(path, columns={"text": "text"}))[:2] == ("c", None)
+
+
+def test_alpacas_input_and_history_are_kept_and_json_replies_stay_text(saved):
+    reply = '[{"role": "cook", "content": "soup"}]'
+    record = {"instruction": "Add", "input": "1 2", "history": [["Hi", "Yes?"]]}
+    path = saved("a.jsonl", json_lines(record | {"output": reply, "chosen": "3", "rejected": "4"}))
+    expected = said("Hi", "Yes?", "Add\n\n1 2", reply)
+    assert list(next(readers.read_conversations(path)).messages) == expected
+    assert list(next(readers.read_preferences(path)).prompt) == expected[:3]
+
+
+@pytest.mark.parametrize("label", ["0.0", "False", "-1"])
+def test_a_pair_that_is_marked_as_none_is_refused(saved, label):
+    pairs = readers.read_pairs(saved("a.csv", f"query,pos,label\nq,['a'],1\nq,b,{label}\n"))
+    assert next(pairs).positive == "a"
+    with pytest.raises(UserError, match="must belong together"):
+        next(pairs)
 
 
 def test_a_word_without_a_tag_is_reported(saved):

@@ -40,6 +40,8 @@ def test_the_labels_decide_the_problem(labels, options, problem, names, targets)
 @pytest.mark.parametrize(
     ("labels", "options", "message"),
     [
+        ([0, 1, 2, -1], {}, "here: -1 stands for no label"),
+        (["a", "a|b"], {"asked": MULTIPLE}, "as a list"),
         (["a", "a"], {}, "two labels or more"),
         ([0.5, "n/a"], {}, "here: regression needs 1 number"),
         (["a", "c"], {"names": ["a", "b"]}, "here: the label 'c' is none"),
