@@ -39,12 +39,13 @@ def fill_mask(
     max_length: MaxLength = None,
     truncate: Truncate = False,
     dtype: options.Dtype = None,
+    quantize: options.Quantize = None,
     revision: options.Revision = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Guess the tokens behind the masks in texts."""
     inputs = _inputs(texts, file)
-    results = _pipeline("fill-mask", model, dtype, revision).stream(
+    results = _pipeline("fill-mask", model, dtype, quantize, revision).stream(
         inputs, top_k=top_k, targets=targets or None, max_length=max_length, truncation=truncate
     )
     one_text = texts is not None and len(texts) == 1
@@ -75,6 +76,7 @@ def embed(
     max_length: MaxLength = None,
     truncate: Truncate = True,
     dtype: options.Dtype = None,
+    quantize: options.Quantize = None,
     revision: options.Revision = None,
     overwrite: options.Overwrite = False,
     as_json: JsonFlag = False,
@@ -92,7 +94,7 @@ def embed(
         settings |= {"prompt_name": prompt_name, "prompt": prompt}
         settings |= {"normalize_embeddings": normalize}
     task = "feature-extraction" if per_token else "embedding"
-    vectors = _pipeline(task, model, dtype, revision).stream(inputs, **settings)
+    vectors = _pipeline(task, model, dtype, quantize, revision).stream(inputs, **settings)
     if out:
         shape = npy.write_rows(out, vectors, overwrite)
         if as_json:
@@ -106,8 +108,12 @@ def embed(
             print("\t".join(map("{:.9g}".format, vector.tolist())))
 
 
-def _pipeline(task: str, model: str, dtype: str | None, revision: str | None) -> Any:
-    return fm.pipeline(task, model, dtype=dtype, revision=revision, mesh=replicas())
+def _pipeline(
+    task: str, model: str, dtype: str | None, quantize: str | None, revision: str | None
+) -> Any:
+    return fm.pipeline(
+        task, model, dtype=dtype, quantize=quantize, revision=revision, mesh=replicas()
+    )
 
 
 def replicas() -> Any:

@@ -1,7 +1,9 @@
 """From texts to results: `pipeline(task, model)(texts)`."""
 
+import dataclasses
 import functools
 import inspect
+import os
 from typing import Any
 
 from flaxmodels.configs.errors import UserError, check_choice
@@ -15,6 +17,7 @@ from flaxmodels.pipelines.question_answering import QuestionAnsweringPipeline
 from flaxmodels.pipelines.text_classification import TextClassificationPipeline
 from flaxmodels.pipelines.text_generation import TextGenerationPipeline
 from flaxmodels.pipelines.token_classification import TokenClassificationPipeline
+from flaxmodels.tokenizer import Tokenizer
 
 __all__ = [
     "EmbeddingPipeline",
@@ -42,13 +45,19 @@ TASKS: dict[str, type[Pipeline]] = {
 
 
 def pipeline(
-    task: str, model: Source | LoadedModel, *, batch_tokens: int | None = None, **options: Any
+    task: str,
+    model: Source | LoadedModel,
+    *,
+    tokenizer: Tokenizer | str | os.PathLike[str] | None = None,
+    batch_tokens: int | None = None,
+    **options: Any,
 ) -> Any:
     """The pipeline for a task.
 
     Args:
         task: one of `TASKS`, such as "fill-mask" or "text-classification".
         model: a loaded model, or whatever `load` takes.
+        tokenizer: in place of the model's own: a tokenizer, or where to load one from.
         batch_tokens: tokens in a batch, over all devices; by default what suits the platform.
         **options: defaults for the pipeline's calls, such as `top_k`, and the keywords of `load`,
             such as `dtype` and `mesh`.
@@ -64,6 +73,14 @@ def pipeline(
         model = cls.load(model, **options)
     elif options:
         raise UserError(f"The model is loaded already, so pass {', '.join(options)} to load.")
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = Tokenizer.load(tokenizer)
+    if tokenizer is not None:
+        if not isinstance(tokenizer, Tokenizer):
+            raise UserError(
+                f"tokenizer must be a flaxmodels.Tokenizer, not {type(tokenizer).__name__}."
+            )
+        model = dataclasses.replace(model, tokenizer=tokenizer)
     pipe = cls(model, batch_tokens)
     pipe.defaults = for_stream | for_call
     pipe.stream = functools.partial(pipe.stream, **for_stream)

@@ -22,6 +22,7 @@ from flaxmodels.models import Model
 from flaxmodels.models.heads import TaskModel
 from flaxmodels.pipelines.overlap import overlapped
 from flaxmodels.pipelines.packing import Batch, pack
+from flaxmodels.pipelines.probabilities import finite
 from flaxmodels.pipelines.progress import progress_bar
 from flaxmodels.tokenizer.backend import TextOrPair
 from flaxmodels.tokenizer.tokenizer import check_text
@@ -268,7 +269,7 @@ def token_logits(pipeline: Pipeline, batch: Batch) -> Callable[[], list[np.ndarr
 
     def wait() -> list[np.ndarray]:
         found = to_host(logits)
-        return [found[at.row, at.start : at.stop] for at in batch.places]
+        return [finite(found[at.row, at.start : at.stop]) for at in batch.places]
 
     return wait
 

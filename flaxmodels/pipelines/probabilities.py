@@ -2,6 +2,15 @@
 
 import numpy as np
 
+from flaxmodels.configs.errors import UserError
+
+
+def finite(logits: np.ndarray) -> np.ndarray:
+    """Refuses NaN, of which argmax would make the first class."""
+    if not np.isfinite(logits).all():
+        raise UserError("The model gives NaN or infinite logits: check its weights and its dtype.")
+    return logits
+
 
 def log_softmax(logits: np.ndarray, axis: int = -1) -> np.ndarray:
     shifted = logits - logits.max(axis, keepdims=True)

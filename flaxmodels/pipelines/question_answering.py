@@ -84,8 +84,6 @@ class QuestionAnsweringPipeline(Pipeline):
                 best.setdefault((start, end), found | {"answer": text[start:end]})
                 if len(best) == top_k:
                     break
-            if not best:
-                raise UserError(f"The model gives no finite score for an answer in {text[:40]!r}.")
             return next(iter(best.values())) if top_k == 1 else list(best.values())
 
         return itertools.starmap(result, self.logits(inputs, max_seq_len, doc_stride, progress))

@@ -13,7 +13,7 @@ from flaxmodels.loading.loaded_model import to_host
 from flaxmodels.models import Model
 from flaxmodels.pipelines.base import Job, Pipeline, as_text
 from flaxmodels.pipelines.packing import Batch, slots
-from flaxmodels.pipelines.probabilities import sigmoid, softmax
+from flaxmodels.pipelines.probabilities import finite, sigmoid, softmax
 from flaxmodels.targets.classes import MULTIPLE, REGRESSION
 from flaxmodels.tokenizer.backend import TextOrPair
 
@@ -89,7 +89,7 @@ class TextClassificationPipeline(Pipeline):
     def _launch(self, batch: Batch) -> Callable[[], np.ndarray]:
         logits = _classify(self.model.model, self.model.params, batch.input_ids, batch.segment_ids)
         places = [at.row for at in batch.places], [at.slot for at in batch.places]
-        return lambda: to_host(logits)[places]
+        return lambda: finite(to_host(logits)[places])
 
 
 def _text_or_pair(item: Any, name: str) -> TextOrPair:

@@ -111,6 +111,9 @@ class Tokenizer:
         self.definition = definition
         # Under this class transformers takes tokenizer.json as it is, and rebuilds nothing.
         self.config = {"tokenizer_class": "PreTrainedTokenizerFast", **config}
+        # transformers' classes for these families say so, and their files need not.
+        if str(self.config["tokenizer_class"]).startswith(("Gemma", "Llama")):
+            self.config.setdefault("padding_side", "left")
         self._backend = Backend(definition)
         for name, token in self.special_tokens_map.items():
             self._check_known(name, token)
@@ -362,8 +365,14 @@ class Tokenizer:
             spec["normalizer"] = {"type": "Sequence", "normalizers": list(filter(None, steps))}
         return type(self)(json.dumps(spec, ensure_ascii=False), **self.config | changes)
 
-    def decode(self, token_ids: Any, skip_special_tokens: bool = False) -> Any:
+    def decode(
+        self,
+        token_ids: Any,
+        skip_special_tokens: bool = False,
+        clean_up_tokenization_spaces: bool | None = None,
+    ) -> Any:
         """The text of an id or a row of ids; for a batch of rows, a list of texts."""
+        check_choice("clean_up_tokenization_spaces", clean_up_tokenization_spaces, (None, False))
         ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
         if not isinstance(ids, Sequence):
             ids = [ids]
@@ -373,9 +382,14 @@ class Tokenizer:
             raise UserError(f"Cannot decode the id {min(ids)}.")
         return self._backend.library.decode(ids, skip_special_tokens=skip_special_tokens)
 
-    def batch_decode(self, sequences: Any, skip_special_tokens: bool = False) -> list[str]:
+    def batch_decode(
+        self,
+        sequences: Any,
+        skip_special_tokens: bool = False,
+        clean_up_tokenization_spaces: bool | None = None,
+    ) -> list[str]:
         rows = sequences.tolist() if hasattr(sequences, "tolist") else sequences
-        return [self.decode(row, skip_special_tokens) for row in rows]
+        return [self.decode(row, skip_special_tokens, clean_up_tokenization_spaces) for row in rows]
 
     def apply_chat_template(
         self,

@@ -177,6 +177,16 @@ def test_bad_input_is_named(task, inputs, options, message):
         pipe(inputs, **options)
 
 
+@pytest.mark.parametrize(
+    ("task", "name"), [("text-classification", "classifier"), ("ner", "tagger")]
+)
+def test_nan_is_no_class(request, task, name):
+    model = fm.load(request.getfixturevalue(name))
+    broken = fm.LoadedModel(model.model, jax.tree.map(lambda x: x * np.nan, model.params))
+    with pytest.raises(fm.UserError, match="NaN or infinite logits"):
+        fm.pipeline(task, broken, tokenizer=model.tokenizer)(TEXTS)
+
+
 def test_predict_takes_its_task_from_the_head(capsys, tmp_path, classifier, tagger, answerer):
     def predicted(*arguments):
         status, out, err = run_command(capsys, "predict", *arguments)

@@ -137,3 +137,10 @@ def test_transformers_loads_the_prefix_space(pair, tmp_path):
     spaced.save(tmp_path / "spaced")
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "spaced")
     assert theirs(words, is_split_into_words=True).input_ids == pair[1](" the sky").input_ids
+
+
+@pytest.mark.parametrize("name", ["GemmaTokenizer", "LlamaTokenizer", "GPT2Tokenizer"])
+def test_a_familys_padding_side_needs_no_setting(name):
+    ours = tiny_tokenizer(tokenizer_class=name)
+    assert ours.padding_side == getattr(transformers, name).padding_side
+    assert ours.batch_decode([[1]], clean_up_tokenization_spaces=False) == ["[CLS]"]
