@@ -1,9 +1,11 @@
-"""Random weights at UltraBERT-150M's shape, written once a run, for every contestant to load."""
+"""Random weights at published shapes, written once a run, for every contestant to load."""
 
 import fcntl
 import json
+import multiprocessing
 import os
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +36,38 @@ def written_once(name: str, write: Callable[[Path], None]) -> Path:
             folder.mkdir(exist_ok=True)
             write(folder)
     return folder
+
+
+def in_another_process(write: Callable[[], Path]) -> Path:
+    """Keeps the writing of a checkpoint out of this process's peak memory."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as writer:
+        return writer.submit(write).result()
+
+
+def gemma_2_2b() -> Path:
+    """A transformers folder with the causal-LM head: 5.2 GB of bfloat16."""
+
+    def write(folder: Path) -> None:
+        import ml_dtypes
+
+        from flaxmodels.configs import Gemma2Config
+        from flaxmodels.convert import names, pytorch, tensors
+        from flaxmodels.loading.accounting import flat_shapes
+
+        config = Gemma2Config(architectures=("Gemma2ForCausalLM",), dtype="bfloat16")
+        # Runs of a pool of prime length serve as well as fresh draws, and are far quicker.
+        rng = np.random.default_rng(0)
+        pool = (0.02 * rng.standard_normal(10_000_019, np.float32)).astype(ml_dtypes.bfloat16)
+        shapes = flat_shapes(config, "causal-lm")
+        blank = {path: np.broadcast_to(pool[0], shape) for path, shape in shapes.items()}
+        stored = (
+            (name, np.resize(np.roll(pool, rng.integers(len(pool))), tensor.shape))
+            for name, tensor in pytorch.export_tensors(blank, names.TABLES["gemma2"], "causal-lm")
+        )
+        tensors.write_safetensors(folder, stored)
+        (folder / "config.json").write_text(json.dumps(config.to_dict()))
+
+    return written_once("gemma-2-2b", write)
 
 
 def ultrabert_150m() -> Path:

@@ -126,6 +126,8 @@ def _judge(row: Row, workers: Sequence[_Worker]) -> list[dict[str, Any]]:
 def _difference(found: Path, expected: Path) -> float | None:
     """The worst root-mean-square difference of any output, relative to the expected one."""
     with np.load(found) as ours, np.load(expected) as theirs:
+        if not ours.files:
+            return None
         if {key: x.shape for key, x in ours.items()} != {k: x.shape for k, x in theirs.items()}:
             return float("inf")
         errors = [np.linalg.norm(ours[key] - x) / np.linalg.norm(x) for key, x in theirs.items()]

@@ -29,6 +29,14 @@ class Contestant:
 
 
 @dataclasses.dataclass(frozen=True)
+class SelfTimed:
+    """What a call returns if it runs a program that reports its own time."""
+
+    seconds: float
+    version: str
+
+
+@dataclasses.dataclass(frozen=True)
 class Row:
     """One job, each call of which does `work` `unit`s."""
 

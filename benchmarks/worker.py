@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import all_rows
+from benchmarks.rows import SelfTimed
 
 # Calls are awaited in bursts of about this many seconds, so that launches overlap as in real use.
 _BURST = 0.05
@@ -28,6 +29,9 @@ def main(device: str, row: str, name: str, outputs_file: str, seconds: str) -> N
 
     call = contestant.prepare()
     first_call, result = _burst(call, runtime.wait, 1)
+    release = f"{contestant.framework} {version(contestant.framework)}"
+    if isinstance(result, SelfTimed):
+        release, result = result.version, None
     results = [] if result is None else result if isinstance(result, list | tuple) else [result]
     np.savez(outputs_file, *(_sample(runtime.to_numpy(array)) for array in results))
     del result, results
@@ -42,7 +46,7 @@ def main(device: str, row: str, name: str, outputs_file: str, seconds: str) -> N
         "fastest": min(times),
         "first_call": first_call,
         "peak_bytes": runtime.peak_bytes() if on_gpu else _peak_resident_bytes(contestant.in_child),
-        "version": f"{contestant.framework} {version(contestant.framework)}",
+        "version": release,
     }
     print(json.dumps(report), file=reports, flush=True)
 
@@ -83,6 +87,8 @@ def _burst(call: Callable[[], Any], wait: Callable[[Any], None], calls: int) -> 
     start = time.perf_counter()
     for _ in range(calls):
         result = call()
+    if isinstance(result, SelfTimed):
+        return result.seconds, result
     wait(result)
     return (time.perf_counter() - start) / calls, result
 
