@@ -71,8 +71,10 @@ def project(
     matrix = weights if is_table else weights.reshape(inputs, -1)
     product = functools.partial(jnp.tensordot, axes=(-1, int(is_table)))
     rows, outputs = math.prod(batch), matrix.size // inputs
-    if rows == 1 and not is_table and target_device().platform == "gpu":
-        # A sum reads a layer's weights in their stack, where a matmul is given a copy.
+    has_flat_output = not is_table and weights.shape[-1] == outputs
+    if rows == 1 and has_flat_output and target_device().platform == "gpu":
+        # A sum reads a layer's weights in their stack, where a matmul is given a copy. With heads
+        # in its output, though, the compiler transposes the whole stack.
         left, right = (y.astype(dtype).astype(jnp.float32) for y in (x.reshape(inputs, 1), matrix))
         return (left * right).sum(axis=0).reshape(*batch, outputs).astype(output_dtype)
     if rows > _THIN_ROWS or matrix.size < _LARGE_MATRIX or not cpu_matmul.applies():

@@ -1,6 +1,6 @@
 """Attention of one token a row, straight on a cache that stacks all layers.
 
-A decoding step is bound by memory, so it reads each key once, where it lies.
+A decoding step is bound by memory, so the keys are neither joined to the new one nor transposed.
 Axes: b rows, k key heads, g query heads to a key head, s slots, h head size.
 """
 
@@ -40,10 +40,11 @@ def attend_to_stack(
     grouped = query.reshape(batch, heads, -1, head_dim)
     size = min(_CPU_SLOTS, slots) if target_device().platform == "cpu" else slots
 
-    def chunk(stack: jax.Array, start: Any) -> jax.Array:
+    def times(subscripts: str, x: jax.Array, stack: jax.Array, start: Any) -> jax.Array:
         corner = [jnp.uint32(index) for index in (0, 0, layer, start, 0)]
         part = jax.lax.dynamic_slice(stack, corner, (batch, heads, 1, size, head_dim))[:, :, 0]
-        return part.view(query.dtype)
+        product = functools.partial(jnp.einsum, subscripts)
+        return matmul(product, x, part.view(query.dtype), query.dtype, jnp.float32)
 
     def add_chunk(index: Any, state: Any) -> Any:
         mixed, total, old_peak = state
@@ -51,13 +52,13 @@ def attend_to_stack(
         start = jnp.minimum(index * size, slots - size)
         seen = jax.lax.dynamic_slice_in_dim(mask, start, size, axis=3)
         seen &= start + jnp.arange(size) >= index * size
-        scores = _times(grouped, chunk(keys, start), axis=3) * spec.scale
+        scores = times("bkgh,bksh->bkgs", grouped, keys, start) * spec.scale
         if spec.soft_cap is not None:
             scores = spec.soft_cap * jnp.tanh(scores / spec.soft_cap)
         scores = jnp.where(seen, scores, HIDDEN)
         peak = jnp.maximum(old_peak, scores.max(-1, keepdims=True))
         weights, fade = jnp.exp(scores - peak), jnp.exp(old_peak - peak)
-        mixed = mixed * fade + _times(weights, chunk(values, start), axis=2)
+        mixed = mixed * fade + times("bkgs,bksh->bkgh", weights, values, start)
         return mixed, total * fade + weights.sum(-1, keepdims=True), peak
 
     mixed = jnp.zeros(grouped.shape, jnp.float32)
@@ -67,13 +68,3 @@ def attend_to_stack(
     else:
         mixed, total, _ = jax.lax.fori_loop(0, -(-filled // size), add_chunk, state)
     return (mixed / jnp.maximum(total, 0.5)).reshape(query.shape).astype(query.dtype)
-
-
-def _times(x: jax.Array, chunk: jax.Array, axis: int) -> jax.Array:
-    """Contracts the last axis of `x` [b, k, g, any] with an `axis` of `chunk` [b, k, s, h]."""
-    if target_device().platform != "gpu":
-        subscripts = "bkgs,bksh->bkgh" if axis == 2 else "bkgh,bksh->bkgs"
-        return matmul(functools.partial(jnp.einsum, subscripts), x, chunk, chunk.dtype, jnp.float32)
-    # A GPU's sums read the chunk in its stack, where its matmul is given a copy.
-    heads = jnp.unstack(jnp.expand_dims(x, 4 if axis == 2 else 3).astype(jnp.float32), axis=2)
-    return jnp.stack([(head * chunk).sum(axis) for head in heads], axis=2)

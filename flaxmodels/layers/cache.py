@@ -163,7 +163,7 @@ class Access:
         return key, value, tokens
 
     def attend_in_place(self, query: jax.Array, store: Store, **options: Any) -> jax.Array:
-        """For one token a row, which `store` holds already: no copy of the layer is made."""
+        """For one token a row, which `store` holds already."""
         tokens = {
             "segment_ids": self.real,
             "key_segment_ids": self.after != EMPTY,

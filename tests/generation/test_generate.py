@@ -191,7 +191,7 @@ def test_dynamic_rope_goes_by_the_whole_prompt(saved, monkeypatch):
     stretched["rope_parameters"] = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
     theirs = transformers.AutoModelForCausalLM.from_pretrained(saved[0], **stretched)
     ids = np.random.default_rng(1).integers(6, 35, (1, 192))
-    expected = their_ids(theirs, ids, ids > 0, **ENDLESS)
+    expected = their_ids(theirs, ids, ids > 0, max_new_tokens=20, **ENDLESS)
     assert fm.load(saved[0], **stretched).generate(ids, **ENDLESS).tolist() == expected
 
 

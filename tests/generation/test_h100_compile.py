@@ -74,7 +74,7 @@ def test_27b_generates_at_full_context(cards, quantize, batch):
         scratch - widened_table < sum(x.size * 2 for x in jax.tree.leaves(cache.stores)) / cards / 8
     )
     if batch == 1:
-        # Not even one projection of one layer is copied out of its stack.
-        assert scratch < 2 * GEMMA_27B.hidden_size * GEMMA_27B.intermediate_size / cards / 2
+        # No matrix of an MLP is copied out of its stack.
+        assert scratch < 2 * GEMMA_27B.hidden_size * GEMMA_27B.intermediate_size / cards
     gathers = re.findall(r"\[([\d,]+)\]\S*\)? all-(?:gather|to-all)", decode.as_text())
     assert all(math.prod(map(int, shape.split(","))) <= batch * 256_000 for shape in gathers)
