@@ -149,7 +149,7 @@ def _plot(results: dict[str, Any], path: Path) -> None:
     axes.set_xlabel("The student's training tokens, in thousands")
     axes.set_ylabel(f"Held-out loss with {_SCORED_RATIOS[0]:.0%} masked")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "curves"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
