@@ -53,13 +53,20 @@ def class_metrics(logits: np.ndarray, targets: np.ndarray, problem: str) -> dict
             "mse": float(np.square(logits - targets, dtype=np.float64).mean()),
         }
     if problem == MULTIPLE:
-        found, wanted = logits > 0, targets > 0
-        hits, sizes = (found & wanted).sum(0), found.sum(0) + wanted.sum(0)
-        return {
-            "f1": float(f1(hits.sum(), sizes.sum())),
-            "f1_macro": float(f1(hits, sizes).mean()),
-            "accuracy": float((found == wanted).all(-1).mean()),
-        }
+        return _flag_metrics(logits > 0, targets > 0)
+    return _choice_metrics(logits, targets)
+
+
+def _flag_metrics(found: np.ndarray, wanted: np.ndarray) -> dict[str, float]:
+    hits, sizes = (found & wanted).sum(0), found.sum(0) + wanted.sum(0)
+    return {
+        "f1": float(f1(hits.sum(), sizes.sum())),
+        "f1_macro": float(f1(hits, sizes).mean()),
+        "accuracy": float((found == wanted).all(-1).mean()),
+    }
+
+
+def _choice_metrics(logits: np.ndarray, targets: np.ndarray) -> dict[str, float]:
     total, count = logits.shape
     chosen = logits.argmax(-1)
     hits, found, wanted = (

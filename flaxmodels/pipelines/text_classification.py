@@ -19,7 +19,7 @@ from flaxmodels.tokenizer.backend import TextOrPair
 
 Input = TextOrPair | Mapping[str, str | None]
 
-_FUNCTIONS = {"softmax": softmax, "sigmoid": sigmoid, "none": np.asarray}
+_FUNCTIONS: dict[str, Any] = {"softmax": softmax, "sigmoid": sigmoid, "none": np.asarray}
 
 
 class TextClassificationPipeline(Pipeline):
@@ -112,6 +112,6 @@ def _text_or_pair(item: Any, name: str) -> TextOrPair:
 def _classify(model: Model, params: Any, input_ids: jax.Array, segment_ids: jax.Array) -> jax.Array:
     """Logits [rows, slots, labels]."""
     count = slots(input_ids.shape[1])
-    inputs = {"segment_ids": segment_ids, "num_segments": count}
+    inputs: dict[str, Any] = {"segment_ids": segment_ids, "num_segments": count}
     output: Any = model.apply({"params": params}, input_ids, **inputs)
     return output.logits

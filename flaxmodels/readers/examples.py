@@ -253,7 +253,7 @@ def _answers(row: Row) -> tuple[Answer, ...]:
         )
         if not isinstance(start, int | float | None) or (start or 0) % 1:
             raise row.error("answers", f"has an answer_start of {start!r}, not a whole number")
-        if row.as_text("answers", text).strip():
+        if (text := row.as_text("answers", text)).strip():
             answers.append(Answer(text, None if start is None else int(start)))
     return tuple(answers)
 

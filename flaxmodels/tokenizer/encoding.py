@@ -57,7 +57,7 @@ def located_rows(
         for spans in _spans([len(text.ids) for text in texts], frame, cut, stride):
             parts = list(zip(texts, spans, strict=True))
             columns["input_ids"].append(frame.around(*(text.ids[span] for text, span in parts)))
-            values = {
+            values: dict[str, list[Any]] = {
                 "offset_mapping": [list(map(tuple, t.offsets[s].tolist())) for t, s in parts],
                 "sequence_ids": [[n] * (span.stop - span.start) for n, span in enumerate(spans)],
                 "word_ids": [t.words[s].tolist() for t, s in parts if t.words is not None],

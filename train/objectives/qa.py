@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from flaxmodels import readers
@@ -16,6 +15,8 @@ from flaxmodels.targets.windows import Window, settled_stride
 from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.train.objectives.base import Batch, Params, Terms
 from flaxmodels.train.objectives.records import Example, RecordObjective, unpack
+
+_RULED_OUT = -1e30
 
 
 class _Note(NamedTuple):
@@ -57,7 +58,7 @@ class FindAnswers(RecordObjective):
     ) -> tuple[Terms, Batch]:
         hidden, real = self.hidden(params, batch, key), batch["real"]
         packed = self.apply(params, hidden, key is None, key=key, method="predict")
-        logits = unpack(packed, batch, self.config.data.length, jnp.finfo(packed.dtype).min)[:, 0]
+        logits = unpack(packed, batch, self.config.data.length, _RULED_OUT)[:, 0]
         mean = cross_entropy(logits.swapaxes(1, 2), batch["ends"], real[:, None])
         return {"span": mean * real.sum()}, {"logits": logits}
 
