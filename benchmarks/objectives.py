@@ -2,7 +2,8 @@
 
 The weights are ModernBERT-base's and SmolLM2-135M's, and the texts are sentences of Python's
 documentation. Both sides get the same batch, already tokenized, and pad or pack it their own way.
-TRL runs without gradient checkpointing, which would slow it. The first losses must agree.
+TRL runs without gradient checkpointing, which would slow it. The first losses must agree, which
+says nothing for dpo, where both are log 2: tests/train/test_replies.py compares that one.
 """
 
 import functools

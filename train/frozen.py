@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 
 from flaxmodels.configs import ModelConfig, config_from_dict
 from flaxmodels.configs.errors import UserError
@@ -32,7 +32,7 @@ class Frozen:
         commit = commits.get(self.source) or folder_commit(open_folder(self.source))
         return dataclasses.replace(self, commit=commit)
 
-    def read(self, mesh: Mesh, seed: int) -> dict[str, Any]:
+    def read(self, mesh: Mesh | AbstractMesh, seed: int) -> dict[str, Any]:
         return read_weights(self.source, self.model, mesh, seed, self.commit)
 
     def changed(self, name: str) -> UserError:
@@ -67,9 +67,10 @@ def read_config(source: str, commit: str | None = None) -> ModelConfig:
 
 
 def read_weights(
-    source: str, model: Model, mesh: Mesh, seed: int, commit: str | None = None
+    source: str, model: Model, mesh: Mesh | AbstractMesh, seed: int, commit: str | None = None
 ) -> dict[str, Any]:
     """The model's weights, sharded and in their stored dtype. A head that is new is drawn."""
+    assert isinstance(mesh, Mesh), "Weights need real devices."
     config, own = model.config, read_config(source, commit)
     # `load` must see the stored head and labels, to know which weights are to be drawn anew.
     stored = config.replace(architectures=own.architectures, id2label=dict(own.id2label))

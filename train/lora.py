@@ -111,7 +111,7 @@ class Lora:
     def files(self, trained: Params, base: str, commit: str | None = None) -> dict[str, bytes]:
         """PEFT's files, for trained weights on the host and the name of the base."""
         targets = {module.names[0].split(".", 2)[2] for module in self._modules}
-        saved = self._table.heads | self._table.by_head.get(self._head, {})
+        saved = {**self._table.heads, **self._table.by_head.get(self._head, {})}
         settings = {
             "base_model_name_or_path": base,
             "revision": commit,

@@ -181,7 +181,7 @@ class TrainStep:
         # The gradients of the weights that LoRA freezes have no use, so they are never computed.
         params, to_trained = jax.vjp(lambda own: self._whole(own, state.frozen), state.params)
         gradients, sums = self.objective.gradients(params, state.frozen, batch, keys)
-        return *to_trained(gradients), sums
+        return to_trained(gradients)[0], sums
 
     def _whole(self, trained: Params, frozen: Params) -> Params:
         return self.lora.adapted(trained, frozen[BASE]) if self.lora else trained
