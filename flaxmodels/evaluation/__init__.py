@@ -94,7 +94,7 @@ def results(
     scorer: Task = TASKS[task](data, **task_options)  # type: ignore[call-arg]
     paths = [data] if isinstance(data, str | os.PathLike) else data
     about_data = {
-        "data": ", ".join(map(os.fspath, paths)),
+        "data": ", ".join(os.fspath(path) for path in paths),
         "data_read": scorer.sources,
         "data_sha256": provenance.data_hash(scorer.files),
     }

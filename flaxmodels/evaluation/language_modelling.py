@@ -126,7 +126,7 @@ class MaskedLoss(_TextTask):
                 row = np.concatenate([before, ids[start : start + room], after])
                 ordinary = np.flatnonzero(~np.isin(row, special))
                 # A piece seeds its own draw, so its masks do not depend on where it comes.
-                rng = np.random.default_rng([self.seed, zlib.crc32(row.astype("<i4"))])
+                rng = np.random.default_rng([self.seed, zlib.crc32(row.astype("<i4").data)])
                 count = max(round(self.mask_ratio * len(ordinary)), 1)
                 positions = ordinary[rng.random(len(ordinary)).argsort()[:count]]
                 targets = row[positions]

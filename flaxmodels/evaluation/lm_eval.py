@@ -63,7 +63,9 @@ class LanguageModel(TemplateLM):
 
     @property
     def eot_token_id(self) -> int:
-        return self.tokenizer.eos_token_id
+        if (eos := self.tokenizer.eos_token_id) is None:
+            raise UserError("The harness needs an end token, and the tokenizer has no eos_token.")
+        return eos
 
     @property
     def prefix_token_id(self) -> int:

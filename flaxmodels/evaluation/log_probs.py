@@ -54,7 +54,8 @@ class LogProbs(Pipeline):
                     f"A text has token {token}, but the model knows only {vocabulary}. "
                     "The tokenizer is another model's."
                 )
-        batches = pack([probe.input_ids for probe in probes], self.batch_tokens, self._shards)
+        rows: list[Any] = [probe.input_ids for probe in probes]
+        batches = pack(rows, self.batch_tokens, self._shards)
         launch = functools.partial(self._launch, probes=probes)
         answers: dict[int, Answer] = {}
         with progress_bar(len(probes), progress) as advance:

@@ -29,6 +29,8 @@ class Encoder(AbsEncoder):
         **options: the keywords of `load`.
     """
 
+    model_prompts: dict[str, str]
+
     def __init__(
         self,
         model: Source | LoadedModel,
@@ -82,7 +84,7 @@ class Encoder(AbsEncoder):
         name = self.get_prompt_name(task_metadata, prompt_type)
         return self._embedder(
             (text for batch in inputs for text in batch["text"]),
-            prompt=self.model_prompts.get(name),
+            prompt=None if name is None else self.model_prompts[name],
             max_length=self._embedder.max_length,
             progress=show_progress_bar,
             **options,

@@ -23,7 +23,7 @@ def model_name(source: Any) -> str:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else "state dict"
 
 
-def hub_commit(source: Any, options: dict[str, Any]) -> str | None:
+def hub_commit(source: Any, options: Mapping[str, Any]) -> str | None:
     """The commit that a hub id stands for now. It fails early for a source that is not there."""
     if not isinstance(source, str | os.PathLike):
         return None
@@ -54,7 +54,7 @@ def weights_hash(model: LoadedModel) -> str:
     digest = hashlib.sha256()
     for leaf in jax.tree.leaves(model.params):
         for block in _blocks(leaf):
-            digest.update(np.ascontiguousarray(block).view(np.uint8))
+            digest.update(np.ascontiguousarray(block).view(np.uint8).data)
     return f"sha256:{digest.hexdigest()}"
 
 

@@ -8,6 +8,7 @@ import collections
 import itertools
 import logging
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -38,7 +39,9 @@ class Retrieval(Task):
         prompt: str | None = None,
         document_prompt: str | None = None,
     ) -> None:
-        self.beir = beir = readers.read_beir(with_split(data, split))
+        if not isinstance(folder := with_split(data, split), str | os.PathLike):
+            raise UserError("retrieval takes one BEIR folder, not a list.")
+        self.beir = beir = readers.read_beir(folder)
         self.files, self.max_length = beir.files, max_length
         self.prompt_name = prompt_name or ("query" if prompt is None else None)
         self.prompt, self.document_prompt = prompt, document_prompt
@@ -144,7 +147,7 @@ class _Tally:
         self._own = np.array(own)[:, None]
         relevant = {each.query for each in judgements if each.query == each.document}
         self._own_rows = {query: rows[query] for query in queries_in_corpus - relevant}
-        self._by_text = collections.defaultdict(list)
+        self._by_text: dict[str | None, list[int]] = collections.defaultdict(list)
         for index, each in enumerate(judgements):
             self._by_text[each.text].append(index)
         self.ahead = np.zeros(len(judgements), np.int64)

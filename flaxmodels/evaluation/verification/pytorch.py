@@ -109,7 +109,7 @@ def _length(config: ModelConfig, asked: int | None) -> int:
     return asked or min((reach // _BLOCK + 1) * _BLOCK + _PAST_WINDOW, most)
 
 
-def _texts(text: str | None, length: int) -> tuple[str, str]:
+def _texts(text: str | None, length: int) -> tuple[str, ...]:
     """By default from Python's language reference, which every installation has."""
     if text is None:
         from pydoc_data.topics import topics
