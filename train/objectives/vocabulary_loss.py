@@ -109,10 +109,11 @@ def label_log_probs(prediction: Prediction, labels: jax.Array) -> jax.Array:
     return -_losses(prediction, labels, None).total
 
 
-label_log_probs.defvjp(
-    lambda *inputs: (label_log_probs(*inputs), inputs),
-    lambda inputs, weights: (_losses_and_gradients(*inputs, None, -weights)[1], None),
-)
+def _weighted(inputs: tuple[Prediction, jax.Array], weights: jax.Array) -> tuple[Prediction, None]:
+    return _losses_and_gradients(*inputs, None, -weights)[1], None
+
+
+label_log_probs.defvjp(lambda *inputs: (label_log_probs(*inputs), inputs), _weighted)
 
 
 def chunking(targets: int, vocab_size: int, models: int = 1) -> tuple[int, int]:
