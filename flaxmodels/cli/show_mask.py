@@ -31,7 +31,7 @@ def show_mask(
         raise fm.UserError(f"The image is a PNG, so its name must end in .png, unlike {image}.")
     if image and image.exists() and not overwrite:
         raise fm.UserError(f"{image} exists. Give a new name, or replace it with --overwrite.")
-    whole = "\n".join(read_lines(file)) if file else text
+    whole = "\n".join(read_lines(file)) if file else text or ""
     masks = fm.attention_masks(model, whole, revision=revision)
     if image:
         encoded = io.BytesIO()

@@ -29,7 +29,7 @@ def contract(
 
 def _matrix(module: nn.Module, name: str, init: Callable[..., jax.Array], shape: tuple) -> Any:
     """The parameter `name`, which may be an `Operator`, whose leaves linen cannot check."""
-    stored = module.get_variable("params", name)
+    stored: Any = module.get_variable("params", name)
     if not isinstance(stored, Operator):
         return module.param(name, init, shape)
     if stored.shape != shape:

@@ -2,14 +2,14 @@
 
 import functools
 import types
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import jax
 
 from flaxmodels import models
 from flaxmodels.configs import ModelConfig
 from flaxmodels.configs.errors import UserError
-from flaxmodels.convert.stored import NO_HEAD, Shapes, Shardings, StoredWeights, Survey, flatten
+from flaxmodels.convert.stored import NO_HEAD, Shapes, Shardings, Survey, flatten
 
 _FAULTS_SHOWN = 10
 
@@ -20,7 +20,9 @@ def flat_shapes(config: ModelConfig, head: str) -> Shapes:
     return types.MappingProxyType({path: leaf.shape for path, leaf in flatten(tree, head).items()})
 
 
-def stored_head(weights: StoredWeights, config: ModelConfig, asked: str | None) -> str:
+def stored_head(
+    survey: Callable[[str, Shapes], Survey], config: ModelConfig, asked: str | None
+) -> str:
     """The head that a checkpoint was saved with: as its config says, or else as its names do."""
     for architecture in config.architectures[:1]:
         if head := models.head_of(architecture):
@@ -28,7 +30,7 @@ def stored_head(weights: StoredWeights, config: ModelConfig, asked: str | None) 
         raise UserError(f"The checkpoint is a {architecture}, whose head is not supported.")
     fitting = []
     for head in models.family_heads(config):
-        if not weights.survey(head, flat_shapes(config, head)).unknown:
+        if not survey(head, flat_shapes(config, head)).unknown:
             if head in (NO_HEAD, asked):
                 return head
             fitting.append(head)

@@ -90,7 +90,7 @@ def load(
         label, tokenizer, files = "The state dict", None, {}
         own_config = _as_config(config)
         config = own_config.replace(**options)
-        weights: StoredWeights = PyTorchWeights(
+        weights: StoredWeights | QuantizedWeights = PyTorchWeights(
             tensors.from_state_dict(source), TABLES[config.model_type]
         )
     elif isinstance(source, str | os.PathLike):
@@ -104,7 +104,7 @@ def load(
     else:
         raise UserError(f"Cannot load a {type(source).__name__}: give a name or a state dict.")
 
-    own_head = stored_head(weights, config, head)
+    own_head = stored_head(weights.survey, config, head)
     head = head or own_head
     shapes = flat_shapes(config, head)
     own_shapes = shapes if head == own_head else flat_shapes(config, own_head)
@@ -209,7 +209,9 @@ def _tokenizer(folder: Folder) -> Tokenizer | None:
     return None
 
 
-def _stored_weights(folder: Folder, config: ModelConfig, quantize: str | None) -> StoredWeights:
+def _stored_weights(
+    folder: Folder, config: ModelConfig, quantize: str | None
+) -> StoredWeights | QuantizedWeights:
     if isinstance(folder, AdaptedFolder):
         return folder.weights(config)
     if not folder.orbax_params:

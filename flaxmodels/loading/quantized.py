@@ -73,8 +73,11 @@ def read_quantizing(
 
 def as_arrays(params: Mapping[str, Any]) -> dict[str, Any]:
     """A flat tree in which each array of a quantized matrix has a path of its own."""
-    named = jax.tree.leaves_with_path(dict(params))
-    return {"/".join(sharding.path_names(path)): array for path, array in named}
+    return {_path(keys): array for keys, array in jax.tree.leaves_with_path(dict(params))}
+
+
+def _path(keys: Any) -> str:
+    return "/".join(sharding.path_names(keys))
 
 
 @dataclasses.dataclass
@@ -112,12 +115,14 @@ class QuantizedWeights:
         dtype = dtype or str(flatten(self.stored.tree, head)[_FINAL_NORM].dtype)
         matrices = self._matrices(head, shapes, wanted, dtype)
         plain = {path: wanted[path] for path in wanted if path not in matrices}
-        arrays, structure = as_arrays(matrices), jax.tree.structure(matrices)
-        restored = [
-            jax.device_put(self.stored.restore(head, path, x.sharding)).block_until_ready()
-            for path, x in arrays.items()
-        ]
-        return self.stored.read(head, shapes, plain, dtype) | structure.unflatten(restored)
+
+        def restore(keys: Any, like: Any) -> jax.Array:
+            array = self.stored.restore(head, _path(keys), like.sharding)
+            return jax.device_put(array).block_until_ready()
+
+        return jax.tree.map_with_path(restore, matrices) | self.stored.read(
+            head, shapes, plain, dtype
+        )
 
     def _matrices(
         self, head: str, shapes: Shapes, wanted: Shardings, dtype: str

@@ -11,6 +11,7 @@ from flax import struct
 from jax.typing import DTypeLike
 
 from flaxmodels import cpu_matmul
+from flaxmodels.hardware import target_device
 from flaxmodels.matmul import Operator, matmul
 
 # Inputs that are rotated together. A matrix is padded to a multiple of them.
@@ -35,7 +36,8 @@ SCHEMES = {"int8": Scheme(bits=8, group=64), "int4": Scheme(bits=4, group=32)}
 
 def rotate(x: jax.Array) -> jax.Array:
     """Pads the last axis, and turns each block by a Hadamard matrix, which is its own inverse."""
-    hadamard = functools.reduce(np.kron, [[[1, 1], [1, -1]]] * int(math.log2(BLOCK))) / BLOCK**0.5
+    index = np.arange(BLOCK)
+    hadamard = (-1.0) ** np.bitwise_count(index[:, None] & index) / BLOCK**0.5
     x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % BLOCK)])
     return exact_dot(x.reshape(-1, BLOCK), hadamard.astype(np.float32)).reshape(x.shape)
 
@@ -100,14 +102,15 @@ class Quantized(Operator):
 
     def times(self, x: jax.Array, dtype: DTypeLike, output_dtype: DTypeLike) -> jax.Array:
         x = x.astype(jnp.float32)
-        turned, outputs = rotate(x * self.gains), self.scales.shape[-1]
+        turned = rotate(x * self.gains)
         if cpu_matmul.applies():
-            flat = jax.lax.collapse(turned, 0, x.ndim - 1)
-            columns = functools.partial(self._columns_on_cpu, flat, dtype)
-            y = cpu_matmul.in_pieces(columns, *flat.shape, outputs).reshape(*x.shape[:-1], outputs)
+            flat, outputs = jax.lax.collapse(turned, 0, x.ndim - 1), self.scales.shape[-1]
+            columns = functools.partial(self._columns, flat, dtype)
+            y = cpu_matmul.in_pieces(columns, len(flat), flat.shape[1], outputs)
         else:
-            y = matmul(jnp.dot, turned, self._widen(self.values, self.scales), dtype, jnp.float32)
-        if self.direction is not None:
+            y = self._product(turned, self.values, self.scales, dtype)
+        y = y.reshape(*x.shape[:-1], -1)
+        if self.direction is not None and self.along is not None:
             y += exact_dot(x, self.direction)[..., None] * self.along
         return y.astype(output_dtype)
 
@@ -120,9 +123,8 @@ class Quantized(Operator):
             return array.at[..., ids.ravel()].get(mode="fill", wrap_negative_indices=False)
 
         rows = rotate(self._widen(chosen(self.values), chosen(self.scales)).T)
-        rows = (
-            rows[:, : len(self.gains)] * self.gains + chosen(self.along)[:, None] * self.direction
-        )
+        rows = rows[:, : len(self.gains)] * self.gains
+        rows += chosen(self.along)[:, None] * self.direction
         return rows.reshape(*ids.shape, -1).astype(self.dtype)
 
     def _integers(self, words: jax.Array, place: Any) -> jax.Array:
@@ -135,19 +137,26 @@ class Quantized(Operator):
         matrix = self._integers(values[:, :, None], places) * scales[:, None, None]
         return jax.lax.collapse(matrix, 0, 3)
 
-    def _columns_on_cpu(
+    def _columns(
         self, turned: jax.Array, dtype: DTypeLike, first: jax.Array | int, count: int
     ) -> jax.Array:
         values, scales = (
             jax.lax.dynamic_slice_in_dim(array, first, count, axis=-1)
             for array in (self.values, self.scales)
         )
-        if len(turned) > cpu_matmul.FEW_ROWS:
+        return self._product(turned, values, scales, dtype)
+
+    def _product(
+        self, turned: jax.Array, values: jax.Array, scales: jax.Array, dtype: DTypeLike
+    ) -> jax.Array:
+        """A few rows meet the words as they are stored; for more, widening them pays."""
+        rows, platform = math.prod(turned.shape[:-1]), target_device().platform
+        if rows > cpu_matmul.FEW_ROWS or platform == "tpu":
             return matmul(jnp.dot, turned, self._widen(values, scales), dtype, jnp.float32)
         per_word = SCHEMES[self.scheme].per_word
         # Both become [groups, runs, rows, words, any].
-        words = values.reshape(len(values), -1, 1, _RUN, count)
-        x = turned.reshape(len(turned), len(values), -1, _RUN, per_word)
+        words = values.reshape(len(values), -1, 1, _RUN, values.shape[-1])
+        x = turned.reshape(rows, len(values), -1, _RUN, per_word)
         x = cpu_matmul.computed_once(jnp.moveaxis(x, 0, 2))
         sums = sum(x[..., place, None] * self._integers(words, place) for place in range(per_word))
         # Scaling each word's sum, not the run's, keeps the words' additions independent.

@@ -32,7 +32,7 @@ def quantize_matrix(read: Callable[[int, int], np.ndarray], like: Quantized) -> 
     statistic = _column_shares if like.direction is None else _column_sums
     totals = sum(np.asarray(statistic(rows), np.float64) for _, rows in blocks())
     # Random signs keep the rotation from gathering a row's mean into one weight.
-    gains = np.random.default_rng(0).choice(np.float32([-1, 1]), inputs)
+    gains = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), inputs)
     direction = None
     if like.direction is None:
         # Small columns tend to meet large activations, so each is brought to the same size.
@@ -78,7 +78,7 @@ def _round(
     groups = computed_once(turned.T.reshape(-1, scheme.group, len(rows)))
     scales = _best_scales(groups, scheme.bits).astype(jnp.bfloat16)
     integers = _nearest(groups, scales.astype(jnp.float32), scheme.bits)
-    if direction is not None:
+    if direction is not None and along is not None:
         rounded = jax.lax.collapse(integers * scales[:, None], 0, 2)
         along -= exact_dot(rotate(direction * gains), rounded)
 

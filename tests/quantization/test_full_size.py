@@ -23,7 +23,7 @@ SMOL_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def test_perplexity_holds_in_int8_and_is_no_worse_than_public_schemes_in_int4(shared, tmp_path):
     torch, gguf = pytest.importorskip("torch"), pytest.importorskip("gguf")
     nf4 = pytest.importorskip("bitsandbytes.functional")
-    text = (shared / "wikitext2" / "wiki.test.raw").read_text()[:50_000]
+    text = (shared / "data" / "wikitext2" / "wiki.test.raw").read_text()[:50_000]
     (tmp_path / "text.txt").write_text(text)
     plain = fm.load(published(SMOL_LM), dtype="float32")
 
