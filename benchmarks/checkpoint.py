@@ -64,8 +64,8 @@ def gemma_2_2b() -> Path:
             (name, np.resize(np.roll(pool, rng.integers(len(pool))), tensor.shape))
             for name, tensor in pytorch.export_tensors(blank, names.TABLES["gemma2"], "causal-lm")
         )
-        tensors.write_safetensors(folder, stored)
         (folder / "config.json").write_text(json.dumps(config.to_dict()))
+        tensors.write_safetensors(folder, stored)
 
     return written_once("gemma-2-2b", write)
 

@@ -196,9 +196,8 @@ def _prompts(
     arrays = inputs.checked(given, model.config, model.head, any_length=True)
     ids = arrays["input_ids"]
     # As in transformers, the pad id marks padding unless it is a stop id too.
-    pads = {settings.pad_token_id} - {None, *settings.eos_token_id}
-    real = arrays.get("attention_mask", ~np.isin(ids, list(pads))) != 0
+    pad, count = settings.pad_token_id, settings.num_return_sequences
+    real = np.ones(ids.shape, bool) if pad in (None, *settings.eos_token_id) else ids != pad
+    real = arrays.get("attention_mask", real) != 0
     ids = ids.astype(np.promote_types(ids.dtype, np.int32))
-    return ids.repeat(settings.num_return_sequences, 0), real.repeat(
-        settings.num_return_sequences, 0
-    )
+    return ids.repeat(count, axis=0), real.repeat(count, axis=0)

@@ -187,7 +187,7 @@ class Batch:
 
     def _remaining(self) -> np.ndarray:
         counts = [0 if row.finish_reason else row.budget - len(row.ids) for row in self.rows]
-        return np.int32(counts + [0] * (self.size - len(counts)))  # type: ignore[arg-type, return-value]
+        return np.array(counts + [0] * (self.size - len(counts)), np.int32)
 
     def _seeds(self) -> np.ndarray:
         seeds = np.zeros((self.size, 2), np.uint32)

@@ -36,7 +36,7 @@ class Sampler:
         penalty = settings.repetition_penalty
         return cls(
             seeds,
-            np.int32(settings.eos_token_id),
+            np.array(settings.eos_token_id, np.int32),
             settings.min_new_tokens or None,
             penalty if penalty != 1 else None,
             settings.temperature if samples else None,
@@ -60,16 +60,16 @@ class Sampler:
         if self.temperature is None:
             tokens = logits.argmax(axis=1).astype(jnp.int32)
         else:
-            tokens = self._draw(logits, step)
+            tokens = self._draw(logits, self.temperature, step)
         return jnp.where(is_broken, BROKEN, tokens)
 
-    def _draw(self, logits: jax.Array, step: Any) -> jax.Array:
+    def _draw(self, logits: jax.Array, temperature: float, step: Any) -> jax.Array:
         vocabulary, ids = logits.shape[1], None
         if self.top_k is not None or self.top_p is not None:
             logits, ids = jax.lax.top_k(logits, min(self.top_k or vocabulary, vocabulary))
         below_peak = logits - logits.max(axis=1, keepdims=True)
         # The least temperatures are 0 in float32.
-        logits = jnp.where(below_peak < 0, below_peak / self.temperature, 0)
+        logits = jnp.where(below_peak < 0, below_peak / temperature, 0)
         if self.top_p is not None:
             shares = jax.nn.softmax(logits)
             before = (jnp.cumsum(shares, axis=1) - shares).at[:, 0].set(-1)

@@ -60,7 +60,8 @@ class KVCache:
             raise UserError("This model's tokens see later ones, so it cannot use a cache.")
         if capacity < 1:
             raise UserError(f"A cache holds 1 or more tokens, not {capacity}.")
-        stores, columns = {}, {}
+        stores: dict[str, Store] = {}
+        columns: dict[str, jax.Array] = {}
         for kind in sorted(set(config.layer_types)):
             reach = config.window(kind)[0]
             slots = capacity if reach is None else min(reach + 1 + spare, capacity)
@@ -68,13 +69,9 @@ class KVCache:
             shape = batch, heads, layers, slots, config.head_dim
             stores[kind] = Store(*(_sharded(jnp.zeros(shape, _bits(dtype))) for _ in range(2)))
             columns[kind] = jnp.full((batch, slots), EMPTY, jnp.int32)
-        return cls(
-            stores,
-            columns,
-            *(jnp.zeros(batch, jnp.int32) for _ in range(2)),
-            capacity,
-            jnp.dtype(dtype).name,
-        )
+        # Two arrays, since one buffer cannot be donated twice.
+        lengths, next_column = (jnp.zeros(batch, jnp.int32) for _ in range(2))
+        return cls(stores, columns, lengths, next_column, capacity, jnp.dtype(dtype).name)
 
     def get_seq_length(self) -> int:
         """How many columns have been cached, as transformers' caches say it."""

@@ -54,8 +54,9 @@ def checked(
         expected = "[batch, time]" if axes == 2 else f"[batch, time, {config.hidden_size}]"
         raise UserError(f"{name} must have the non-empty shape {expected}, not {list(shape)}.")
     shape = shape[:2]
-    if cached and np.shape(arrays.get("attention_mask")) == (shape[0], cached + shape[1]):
-        arrays["attention_mask"] = arrays["attention_mask"][:, cached:]
+    mask = arrays.get("attention_mask")
+    if mask is not None and mask.shape == (shape[0], cached + shape[1]):
+        arrays["attention_mask"] = mask[:, cached:]
     for name in arrays.keys() & {*_PER_TOKEN, *_token_labels(head)}:
         found = arrays[name].shape
         if found != shape and (name, found) != ("position_ids", (1, shape[1])):

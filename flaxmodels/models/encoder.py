@@ -123,8 +123,8 @@ class Encoder(Model):
             hidden_states = tuple(state.astype(x.dtype) for state in (first, *states[:-1], x))
         return BaseModelOutput(
             x,
-            hidden_states,
-            attentions if output_attentions else None,
+            hidden_states=hidden_states,
+            attentions=attentions if output_attentions else None,
             past_key_values=None if use_cache is False else cache,
         )
 
@@ -172,6 +172,9 @@ class Encoder(Model):
         ids = jnp.asarray(input_ids)
         if ids.ndim != 2 or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
             raise UserError(f"input_ids must be integers [batch, time], not {jax.typeof(ids)}.")
+        if ids.size == 1 and jax.sharding.get_abstract_mesh().size > 1:
+            # A lone id compiles to a slice, for which every device would fetch the whole table.
+            return self.embed(jnp.pad(ids, ((0, 0), (0, 1))))[:, :1]
         return self.embed(ids)
 
     def contexts(

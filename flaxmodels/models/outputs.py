@@ -43,8 +43,8 @@ class LogitsOutput(ModelOutput):
     @classmethod
     def of(cls, encoded: BaseModelOutput, logits: jax.Array, loss: jax.Array | None) -> Self:
         """A head's results, with all else that the transformer returned."""
-        per_layer = encoded.hidden_states, encoded.attentions
-        return cls(loss, logits, *per_layer, past_key_values=encoded.past_key_values)
+        names = "past_key_values", "hidden_states", "attentions"
+        return cls(loss, logits, **{name: encoded[name] for name in names})
 
 
 @struct.dataclass

@@ -243,7 +243,11 @@ def test_four_devices_generate_what_one_does(axes, m, saved):
     sharded = fm.load(saved[0], mesh=make_mesh(**axes, devices=jax.devices("cpu")[:4]))
     settings = {**HOT, "max_new_tokens": 40, "seed": 0, **ENDLESS}
     assert np.array_equal(sharded.generate(IDS, **settings), m.generate(IDS, **settings))
-    if "fsdp" in axes:
+    if "fsdp" not in axes:
+        assert np.array_equal(
+            sharded.generate(IDS[3:], **settings), m.generate(IDS[3:], **settings)
+        )
+    else:
         rows = [batch.Row(prompt, 0, 2, None) for prompt in PROMPTS]
         running = batch.Batch(sharded, GenerationConfig.of(sharded, **settings), rows, 4)
         list(running.run(is_watched=False))
