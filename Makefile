@@ -19,7 +19,7 @@ test: .venv/ready
 	$(PYTEST) -m "not slow"
 
 # The slow tests run one at a time: some hold a full-size model twice.
-test-all: test .venv-cuda/ready
+test-all: test .venv/peers .venv-cuda/ready
 	.venv/bin/pytest -m slow
 	JAX_PLATFORMS=cpu .venv-cuda/bin/pytest -m slow $(H100_TESTS)
 
@@ -44,6 +44,10 @@ wheel-check:
 	$(PYTHON) -m venv .venv
 	.venv/bin/python $(INSTALL) torch==2.13.0
 	.venv/bin/python $(INSTALL) --editable '.[test]'
+	touch $@
+
+.venv/peers: .venv/ready
+	.venv/bin/python $(INSTALL) --editable '.[test,peers]'
 	touch $@
 
 .venv-demo/ready: setup.cfg
