@@ -14,9 +14,12 @@ from typing import Any
 
 
 def perplexity(
-    name: str, file: str, max_length: int, stride: int, device: str = "cpu"
+    name: str, file: str, max_length: int, stride: int, device: str = "cpu", exact: bool = False
 ) -> dict[str, float]:
-    """The sliding window of transformers' guide, with logits for the scored tokens alone."""
+    """The sliding window of transformers' guide, with logits for the scored tokens alone.
+
+    `exact` takes the softmax in float64: on a CPU, torch's float32 loss is low by about 2e-5.
+    """
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -30,6 +33,7 @@ def perplexity(
         if count := min(stop - seen, window.shape[1] - 1):
             with torch.inference_mode():
                 logits = model(window[:, :-1], logits_to_keep=count, use_cache=False).logits
+            logits = logits.double() if exact else logits
             total += torch.nn.functional.cross_entropy(logits[0], window[0, -count:]).item() * count
         tokens, seen = tokens + count, stop
         if stop == ids.shape[1]:

@@ -46,7 +46,9 @@ def test_smollm2_has_transformers_perplexity_on_wikitext(shared, tmp_path):
     lines = (shared / "data/wikitext2/wiki.test.raw").read_bytes().splitlines(keepends=True)
     (file := tmp_path / "wiki.raw").write_bytes(b"".join(lines[:80]))
     options = {"max_length": 1024, "stride": 768}
-    expected = benchmarks("pytorch_eval").perplexity(published(SMOLLM2), file, **options)
+    expected = benchmarks("pytorch_eval").perplexity(
+        published(SMOLLM2), file, exact=True, **options
+    )
     found = fm.evaluate(SMOLLM2, "perplexity", file, dtype="float32", mesh=None, **options)
     print(found, expected)
     assert len(found["revision"]) == 40
@@ -68,7 +70,9 @@ def trained_embedder(folder, shared, corpus):
     shape = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 3, "head_dim": 32}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
     torch.manual_seed(0)
-    config = transformers.UltrabertConfig(**shape, **heads, initializer_range=0.1)
+    config = transformers.UltrabertConfig(
+        **shape, **heads, vocab_size=49_152, initializer_range=0.1
+    )
     transformers.UltrabertModel(config).save_pretrained(folder)
     edit_json(folder / "1_Pooling/config.json", embedding_dimension=64)
 
