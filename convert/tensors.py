@@ -1,5 +1,6 @@
 """PyTorch's named tensors: read from safetensors, pickles or memory, written as safetensors."""
 
+import dataclasses
 import shutil
 import zipfile
 from collections.abc import Iterable, Mapping
@@ -89,11 +90,27 @@ def read_safetensors(folder: Folder, name: str) -> dict[str, Tensor]:
         file = safetensors.safe_open(folder.path(name), "numpy", backend="pread")
     except safetensors.SafetensorError as error:
         raise _unreadable(folder, name, str(error)) from error
-    slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-    return {
-        key: Tensor(tuple(s.get_shape()), _DTYPE_NAMES.get(s.get_dtype(), s.get_dtype()), s)
-        for key, s in slices.items()
-    }
+    path, tensors = folder.path(name), {}
+    for key in file.keys():  # noqa: SIM118
+        whole = file.get_slice(key)
+        dtype = _DTYPE_NAMES.get(whole.get_dtype(), whole.get_dtype())
+        tensors[key] = Tensor(tuple(whole.get_shape()), dtype, _Rows(path, key, whole))
+    return tensors
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rows:
+    """Slicing an unmapped tensor reads all of it, so a part comes from a short-lived map."""
+
+    path: Path
+    key: str
+    whole: Any
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        if rows.stop - rows.start == self.whole.get_shape()[0]:
+            return self.whole[rows]
+        with safetensors.safe_open(self.path, "numpy") as file:
+            return file.get_slice(self.key)[rows]
 
 
 def _read_pickle(folder: Folder, name: str) -> dict[str, Tensor]:
