@@ -11,6 +11,7 @@ from jax.experimental import multihost_utils
 
 from flaxmodels.buckets import bucket_length, power_of_two
 from flaxmodels.configs.errors import UserError
+from flaxmodels.cpu_matmul import FEW_ROWS
 from flaxmodels.generation import steps
 from flaxmodels.generation.sampling import BROKEN, Sampler
 from flaxmodels.generation.settings import GenerationConfig
@@ -177,7 +178,10 @@ class Batch:
             chunk = longest  # Their frequencies go by the length of the whole prompt.
         last: Any = None
         for start in range(self.cached, longest, chunk):
-            ids = np.zeros((self.size, bucket_length(min(longest - start, chunk))), np.int32)
+            length = min(longest - start, chunk)
+            # A few tokens cost a CPU what one step does, and the least bucket several steps.
+            length = FEW_ROWS if length <= FEW_ROWS else bucket_length(length)
+            ids = np.zeros((self.size, length), np.int32)
             real = np.zeros(ids.shape, bool)
             for index, row in enumerate(self.rows):
                 part = row.prompt[start : start + chunk]
