@@ -142,6 +142,12 @@ def output_and_gradients(attend, query, key, value, d_output):
     return output, *pull_back(d_output)
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def by_reference(case, *operands):
+    reference = functools.partial(attention, backend="reference", **case.options())
+    return output_and_gradients(reference, *operands)
+
+
 def check(backend, dtype, case):
     """Holds the back end to the reference, and returns whether it took the call."""
     operands, options = case.operands(dtype), case.options()
@@ -149,9 +155,7 @@ def check(backend, dtype, case):
         if attend is None:
             return False
         found = jax.device_get(jax.jit(functools.partial(output_and_gradients, attend))(*operands))
-    reference = functools.partial(attention, backend="reference", **options)
-    wide = [x.astype(jnp.float32) for x in operands]
-    expected = jax.jit(functools.partial(output_and_gradients, reference))(*wide)
+    expected = by_reference(case, *(x.astype(jnp.float32) for x in operands))
     for name, actual, wanted in zip(("output", "dq", "dk", "dv"), found, expected, strict=True):
         assert actual.dtype == dtype
         # A query with one key has no gradient at all, so the inputs' scale of 1 is the least.
@@ -160,6 +164,7 @@ def check(backend, dtype, case):
     return True
 
 
+@pytest.mark.usefixtures("quick_compile")
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(("backend", "dtype"), CONTESTANTS)
 def test_edge_case(backend, dtype, name):

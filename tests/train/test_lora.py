@@ -2,7 +2,9 @@
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
+from etils import epath
 
 import flaxmodels as fm
 from flaxmodels.configs.run import LoraConfig
@@ -143,8 +145,9 @@ def test_a_run_exports_either_form_and_keeps_its_base_out_of_checkpoints(tmp_pat
     config = tuning_config("dpo", base, data, settings)
     assert train(config).metrics["margin"] > 0.1
     merged = fm.load(out)
-    saved = sum(path.stat().st_size for path in (out / "checkpoints/4/adapter").rglob("d/*"))
-    assert saved < (base / "model.safetensors").stat().st_size / 2
+    saved = ocp.PyTreeCheckpointHandler().metadata(epath.Path(out / "checkpoints/4/adapter")).tree
+    assert all(2 in leaf.shape[1:] for leaf in jax.tree.leaves(saved))
+    assert sum(np.prod(leaf.shape) for leaf in jax.tree.leaves(saved)) == 2 * 2 * 440
     assert {x.name for x in (out / "checkpoints/4").glob("*/")} == {"adapter", "run", "training"}
 
     train(config, {"lora.export": "adapter"})
