@@ -115,7 +115,8 @@ def embedding_files(config: EmbeddingConfig, width: int) -> dict[str, bytes]:
     ]
     flags = {flag: mode in config.pooling for mode, flag in POOLING_FLAGS.items()}
     pooling = {"word_embedding_dimension": width, **flags, "include_prompt": config.include_prompt}
-    model = {"prompts": dict(config.prompts), "default_prompt_name": config.default_prompt_name}
+    model: dict[str, Any] = {"prompts": dict(config.prompts)}
+    model |= {"default_prompt_name": config.default_prompt_name}
     model |= {"truncate_dim": config.truncate_dim} if config.truncate_dim else {}
     contents = {
         MODULES: modules,

@@ -94,7 +94,11 @@ def test_a_special_tokens_spelling_stays_text(tmp_path):
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b"\n', r"a\.jsonl, line 3: not a JSON record"),
         ("a.jsonl", b'{"text": "a"}\n["b"]\n', "line 2: a record is a JSON object"),
         ("a.jsonl", b'{"body": "a"}\n', r"line 1: no field 'text' among \['body'\]"),
-        ("a.jsonl", b'{"text": "a"}\n{"text": null}\n', "line 2: 'text' must be a string, not None"),
+        (
+            "a.jsonl",
+            b'{"text": "a"}\n{"text": null}\n',
+            "line 2: 'text' must be a string, not None",
+        ),
         ("a.jsonl", b'{"text": "\\ud800"}\n', "line 1: 'text' is not valid Unicode"),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n{"text": 3}'), r"a\.jsonl\.gz, line 2"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-30], r"a\.jsonl\.gz as gzip"),
