@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -11,16 +12,29 @@ from flaxmodels.configs.errors import UserError
 # A preset's value for a key that only the user can know.
 REQUIRED = "???"
 
+# The step counts in 32-bit integers.
+_MOST_COUNT = 2**31 - 1
+_MOST_ROWS = 1 << 20
+
 
 def _require(holds: bool, key: str, what: str, value: object) -> None:
     if not holds:
         raise UserError(f"{key} must be {what}, not {value}.")
 
 
-def _require_counts(section: Any, prefix: str, least: int, *names: str) -> None:
+def _require_counts(
+    section: Any, prefix: str, least: int, *names: str, most: float = math.inf
+) -> None:
     for name in names:
-        value = getattr(section, name)
-        _require(value is None or value >= least, prefix + name, f"at least {least}", value)
+        if (value := getattr(section, name)) is not None:
+            _require(value >= least, prefix + name, f"at least {least}", value)
+            _require(value <= most, prefix + name, f"at most {most:,}", value)
+
+
+def _require_positive(section: Any, prefix: str, *names: str) -> None:
+    for name in names:
+        if (value := getattr(section, name)) is not None:
+            _require(0 < value < 1e38, prefix + name, "above 0, and finite in float32", value)
 
 
 def _only(*objectives: str, default: Any) -> Any:
@@ -30,9 +44,12 @@ def _only(*objectives: str, default: Any) -> Any:
 
 @dataclass(frozen=True)
 class ObjectiveConfig:
-    """`row_shares[i]` rows are masked at `mask_ratios[i]`. The lowest ratio's head is exported."""
+    """`name` is one of `flaxmodels.train.objectives.OBJECTIVES`.
 
-    name: Literal["mlm", "clm", "classify", "ner", "qa", "embed", "sft", "dpo"] = "mlm"
+    `row_shares[i]` rows are masked at `mask_ratios[i]`. The lowest ratio's head is exported.
+    """
+
+    name: str = "mlm"
     mask_ratios: tuple[float, ...] = _only("mlm", default=(0.05, 0.5))
     row_shares: tuple[int, ...] = _only("mlm", default=(4, 1))
     labels: tuple[str, ...] = _only("classify", "ner", default=())
@@ -64,8 +81,7 @@ class ObjectiveConfig:
         )
         if not self.teacher and (share, temperature) != (1, 1):
             raise UserError("objective.teacher_share and teacher_temperature need a teacher.")
-        for name, value in (("temperature", self.temperature), ("beta", self.beta)):
-            _require(0 < value < math.inf, f"objective.{name}", "above 0", value)
+        _require_positive(self, "objective.", "temperature", "beta")
         _require_counts(self, "objective.", 0, "negatives", "stride")
         labels = list(self.labels)
         _require(len(set(labels)) == len(labels), "objective.labels", "all different", labels)
@@ -91,10 +107,11 @@ class DataConfig:
 
     def __post_init__(self) -> None:
         _require(bool(self.train), "data.train", "a file, folder or glob", repr(self.train))
-        _require_counts(self, "data.", 2, "length")
-        _require(0 <= self.holdout <= 0.5, "data.holdout", "from 0 to 0.5", self.holdout)
+        _require_counts(self, "data.", 2, "length", most=_MOST_COUNT)
+        usable = self.holdout == 0 or 1e-12 <= self.holdout <= 0.5
+        _require(usable, "data.holdout", "0, or from 1e-12 to 0.5", self.holdout)
         for source, weight in self.train.items() if isinstance(self.train, dict) else ():
-            _require(0 < weight < math.inf, f"The weight of {source}", "above 0", weight)
+            _require(1e-38 < weight < 1e38, f"The weight of {source}", "above 0 and finite", weight)
 
     @property
     def train_sources(self) -> list[tuple[list[str], float]]:
@@ -127,11 +144,9 @@ class OptimizerConfig:
     clip_norm: float | None = 1.0
 
     def __post_init__(self) -> None:
-        _require_counts(self, "optimizer.", 0, "warmup_steps", "weight_decay", "decay_share")
-        _require(self.decay_share <= 1, "optimizer.decay_share", "at most 1", self.decay_share)
-        for name in ("learning_rate", "epsilon", "clip_norm"):
-            value = getattr(self, name)
-            _require(value is None or 0 < value < 1e38, f"optimizer.{name}", "above 0", value)
+        _require_counts(self, "optimizer.", 0, "warmup_steps", "weight_decay", most=_MOST_COUNT)
+        _require_counts(self, "optimizer.", 0, "decay_share", most=1)
+        _require_positive(self, "optimizer.", "learning_rate", "epsilon", "clip_norm")
         for name in ("beta1", "beta2", "warmup_share"):
             value = getattr(self, name)
             _require(0 <= value < 1, f"optimizer.{name}", "at least 0 and below 1", value)
@@ -149,10 +164,8 @@ class LoraConfig:
     export: Literal["merged", "adapter"] = "merged"
 
     def __post_init__(self) -> None:
-        _require_counts(self, "lora.", 1, "rank")
-        _require(
-            self.alpha is None or 0 < self.alpha < math.inf, "lora.alpha", "above 0", self.alpha
-        )
+        _require_counts(self, "lora.", 1, "rank", most=4096)
+        _require_positive(self, "lora.", "alpha")
         _require(self.targets != (), "lora.targets", "one projection or more", [])
         if self.rank is None and (self.alpha or self.targets or self.export != "merged"):
             raise UserError("The lora keys need lora.rank.")
@@ -177,7 +190,8 @@ class ClusterConfig:
 
     def __post_init__(self) -> None:
         address = self.coordinator
-        has_port = address is None or address.rpartition(":")[2].isdigit()
+        found = re.fullmatch(r".+:([0-9]{1,5})", address or "")
+        has_port = address is None or bool(found and 0 < int(found[1]) < 1 << 16)
         _require(has_port, "cluster.coordinator", "HOST:PORT", address)
         _require_counts(self, "cluster.", 1, "processes")
         known = 0 <= (self.process_id or 0) < (self.processes or math.inf)
@@ -214,7 +228,8 @@ class LogConfig:
     peak_flops: float | None = None
 
     def __post_init__(self) -> None:
-        _require_counts(self, "log.", 1, "every", "peak_flops")
+        _require_counts(self, "log.", 1, "every")
+        _require_positive(self, "log.", "peak_flops")
         first, last = self.profile or (1, 1)
         _require(1 <= first <= last, "log.profile", "[first step, last step]", [first, last])
 
@@ -250,10 +265,11 @@ class RunConfig:
     log: LogConfig = LogConfig()
 
     def __post_init__(self) -> None:
-        _require_counts(self, "", 1, "steps", "stop_at", "batch_size", "accumulation")
-        _require(0 <= self.seed < 2**32, "seed", "from 0 to 4294967295", self.seed)
-        _require((self.steps or 0) < 2**31, "steps", "below 2147483648", self.steps)
-        _require(self.epochs is None or 0 < self.epochs < 1e9, "epochs", "above 0", self.epochs)
+        _require_counts(self, "", 1, "steps", most=_MOST_COUNT)
+        _require_counts(self, "", 1, "stop_at")
+        _require_counts(self, "", 1, "batch_size", "accumulation", most=_MOST_ROWS)
+        _require_counts(self, "", 0, "seed", most=2**32 - 1)
+        _require_positive(self, "", "epochs")
         if (self.steps is None) == (self.epochs is None):
             raise UserError("Set one of steps and epochs.")
         if self.init and self.branch:
@@ -268,7 +284,9 @@ class RunConfig:
             raise UserError("The cluster keys need distributed=true.")
 
     def total_steps(self, rows_per_epoch: int) -> int:
-        return self.steps or math.ceil((self.epochs or 0) * rows_per_epoch / self.batch_size)
+        steps = self.steps or math.ceil((self.epochs or 0) * rows_per_epoch / self.batch_size)
+        _require(steps <= _MOST_COUNT, "epochs", f"within {_MOST_COUNT:,} steps", self.epochs)
+        return steps
 
     def last_step(self, steps: int) -> int:
         """Where a run ends whose schedule has `steps`."""

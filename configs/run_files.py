@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import numbers
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -25,15 +26,45 @@ _PAIRS = {
 _RIVALS = _PAIRS | {second: first for first, second in _PAIRS.items()}
 # Sections whose keys are the user's to name.
 _OPEN = ("model.", "data.columns.")
+_MOST_BYTES, _MOST_DEPTH = 16 << 20, 16
+_BYTES_A_VALUE = 32
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads 3e-4 as a number, as YAML 1.2 does."""
+    """As in YAML 1.2, 3e-4 is a number, a date is text, and a key stands once in its section."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        # Aliases let a few lines stand for billions of values, or for endless nesting.
+        level, size = [node], 0
+        for _ in range(_MOST_DEPTH):
+            size += sum(len(x.value) * (1 if type(x.value) is str else _BYTES_A_VALUE) for x in level)
+            if size > _MOST_BYTES:
+                break
+            if not (level := [child for each in level for child in _children(each)]):
+                return super().construct_document(node)
+        raise yaml.YAMLError("it is too large or too deeply nested, counting its aliases.")
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    line = key.start_mark.line + 1
+                    raise yaml.YAMLError(f"line {line} sets {key.value} again. Keep one of them.")
+                seen.add(key.value)
+        return node
+
+
+def _children(node: yaml.Node) -> list[yaml.Node]:
+    if isinstance(node, yaml.MappingNode):
+        return [each for pair in node.value for each in pair]
+    return node.value if isinstance(node, yaml.SequenceNode) else []
 
 
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
 )
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
 
 
 def presets() -> list[str]:
@@ -59,12 +90,20 @@ def to_yaml(config: RunConfig) -> str:
 def _read(source: str, children: tuple[str, ...]) -> list[dict[str, Any]]:
     """The flat settings of a file, after those of its `base`."""
     preset = source.lower() in presets()
-    path = epath.Path(_PRESETS / f"{source.lower()}.yaml" if preset else source).expanduser()
-    if not path.exists() or path.is_dir():
+    try:
+        path = epath.Path(_PRESETS / f"{source.lower()}.yaml" if preset else source).expanduser()
+        is_file = path.exists() and not path.is_dir()
+    except (KeyError, OSError, RuntimeError, ValueError):  # A URL, or a name that no path can have.
+        is_file = False
+    if not is_file:
         raise UserError(f"{source} is no YAML file, nor a preset: {', '.join(presets())}.")
     if os.fspath(path.resolve()) in children:
         raise UserError(f"{source} is its own base.")
-    settings = _parse(path.read_bytes(), source)
+    with path.open("rb") as file:
+        text = file.read(_MOST_BYTES + 1)
+    if len(text) > _MOST_BYTES:
+        raise UserError(f"{source} is too large for a run's config. Data goes in data.train=PATH.")
+    settings = _parse(text, source)
     if not isinstance(settings, dict):
         raise UserError(f"{source} must hold `key: value` lines.")
     if (base := settings.pop("base", None)) is None:
@@ -76,7 +115,7 @@ def _read(source: str, children: tuple[str, ...]) -> list[dict[str, Any]]:
 def _parse(text: str | bytes, name: str) -> Any:
     try:
         return yaml.load(text, _Loader)
-    except yaml.YAMLError as error:
+    except Exception as error:  # PyYAML lets Python's own errors through, as for `!!int x`.
         raise UserError(f"{name} is not valid YAML: {' '.join(str(error).split())}") from error
 
 
@@ -118,13 +157,13 @@ def _validated(flat: dict[str, Any]) -> RunConfig:
             near = near or difflib.get_close_matches(key, _KEYS)
             hint = f"Did you mean {' or '.join(near)}?" if near else "See docs/training.md."
             raise UserError(f"A run has no setting {key}. {hint}")
-        *sections, name = key.split(".")
+        *sections, name = key.split(".", _MOST_DEPTH)
         section = nested
         for step in sections:
             if not isinstance(section.get(step), dict):
                 section[step] = {}
             section = section[step]
-        section[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
+        section[name] = _plain(key, value)
     try:
         return pydantic.TypeAdapter(RunConfig).validate_python(nested)
     except pydantic.ValidationError as error:
@@ -133,4 +172,25 @@ def _validated(flat: dict[str, Any]) -> RunConfig:
             raise cause from None
         location = ".".join(map(str, first["loc"]))
         key = next((key for key in _KEYS if f"{location}.".startswith(f"{key}.")), location)
-        raise UserError(f"{key}={flat.get(key)}: {first['msg']}.") from None
+        raise UserError(f"{key}={str(flat.get(key))[:200]}: {first['msg']}.") from None
+
+
+def _plain(key: str, value: Any) -> Any:
+    """The value in JSON's types, in which checkpoints record it."""
+    if isinstance(value, Mapping):
+        return {_plain(key, name): _plain(key, each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(key, each) for each in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):  # NumPy's too.
+        if not isinstance(value, numbers.Integral):
+            return float(value)
+        if abs(int(value)) < 1e38:
+            return int(value)
+        raise UserError(f"{key} holds a number that is too large.")
+    if isinstance(value, str) and re.search("[\0\ud800-\udfff]", key + value):
+        raise UserError(f"{key!r} holds a NUL or a character that is not Unicode: {value!r}.")
+    if not isinstance(value, str | bool | None):
+        raise UserError(f"{key} must hold text, numbers or lists, not {type(value).__name__}.")
+    return value

@@ -1,7 +1,18 @@
+import json
+
+import numpy as np
 import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
 
 from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run_files import load_run_config, presets, to_yaml
+from tests.fuzzing import altered, capped, damaged, fuzz, odd_values
+
+BOMB = "a0: &a0 {x: 1}\n" + "".join(
+    f"a{n}: &a{n} {{<<: [{', '.join([f'*a{n - 1}'] * 30)}]}}\n" for n in range(1, 7)
+)
 
 
 @pytest.mark.parametrize("name", presets())
@@ -53,6 +64,12 @@ def test_weights_to_start_from_replace_the_presets_model_but_not_a_stages_change
         ("data.train=[a", "data.train is not valid YAML"),
         ("accumulation=5", "must divide batch_size"),
         ("cluster.processes=2", "need distributed=true"),
+        ("cluster.coordinator=localhost:99999", "must be HOST:PORT"),
+        ("batch_size=1000000000000", "batch_size must be at most 1,048,576"),
+        ("optimizer.weight_decay=inf", "weight_decay must be at most"),
+        ("data.holdout=1e-320", "data.holdout must be 0, or from"),
+        ("model.x=!!set {a}", "must hold text, numbers or lists, not set"),
+        ("out=a\0b", "holds a NUL"),
     ],
 )
 def test_a_bad_setting_is_named(setting, message):
@@ -67,9 +84,49 @@ def test_a_bad_setting_is_named(setting, message):
         ("base: tiny", "nor a preset: .*tiny-mlm, "),
         ("- steps", "key: value"),
         ("steps: !!python/name:os.system", "not valid YAML"),
+        ("steps: !!bool many", "not valid YAML"),
+        ("data: {train: a}\ndata: {length: 8}", "line 2 sets data again"),
+        ("model: &self {x: *self}", "too deeply nested"),
+        pytest.param(BOMB, "too large", id="aliases"),
+        pytest.param("steps: " + "[" * 600, "not valid YAML", id="brackets"),
+        pytest.param("#" * (17 << 20), "too large for a run's config", id="data"),
     ],
 )
 def test_a_bad_file_is_named(tmp_path, text, message):
     (tmp_path / "run.yaml").write_text(text)
     with pytest.raises(UserError, match=message):
         load_run_config(tmp_path / "run.yaml")
+
+
+def test_aliases_dates_and_pythons_own_types_are_taken(tmp_path):
+    text = "base: tiny-mlm\nout: 2027-01-02\ncheckpoint: &often {every: 5}\neval: {<<: *often}"
+    (tmp_path / "run.yaml").write_text(text)
+    settings = {"data.train": [tmp_path / "a"], "model.hidden_size": np.int64(48)}
+    config = load_run_config(tmp_path / "run.yaml", settings)
+    assert (config.out, config.eval.every) == ("2027-01-02", 5)
+    stored = json.loads(json.dumps(config.flat()))
+    assert (stored["data.train"], stored["model.hidden_size"]) == ([str(tmp_path / "a")], 48)
+
+
+WHOLE = load_run_config("tiny-mlm", {"data.train": {"a": 1, "b": 2}})
+TEXT = to_yaml(WHOLE).encode()
+PIECES = [b"&a ", b"*a", b"<<: ", b"!!int ", b"!!binary ", b"? ", b"\nbase: ", b"[", b"{", b".nan"]
+
+
+@fuzz(40)
+@given(
+    damaged(TEXT, PIECES)
+    | altered({"base": "finetune", **yaml.safe_load(TEXT)}).map(yaml.dump).map(str.encode),
+    st.dictionaries(st.sampled_from([*WHOLE.flat(), "data", "model"]), odd_values, max_size=1),
+    st.booleans(),
+)
+def test_any_config_is_refused_or_can_be_stored(tmp_path, text, settings, as_text):
+    (file := tmp_path / "run.yaml").write_bytes(text)
+    config = None
+    with capped():
+        config = load_run_config(
+            file, [f"{key}={value}" for key, value in settings.items()] if as_text else settings
+        )
+    if config:
+        file.write_text(to_yaml(config))
+        assert json.dumps(load_run_config(file).flat()) == json.dumps(config.flat())
