@@ -1,8 +1,9 @@
 """One face for tokenizers 0.23, whose options are state, and 1.0, which takes them per call."""
 
+import contextlib
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tokenizers
@@ -20,15 +21,24 @@ class Truncation(NamedTuple):
     direction: str
 
 
+@contextlib.contextmanager
+def refusing(what: str, remedy: str = "") -> Iterator[None]:
+    """Turns the library's failures into `UserError`. It raises bare `Exception`, or panics."""
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        raise UserError(f"{what}: {str(error)[:300].rstrip('.')}. {remedy}".strip()) from error
+
+
 class Backend:
     """A parsed tokenizer.json, whose own padding and truncation settings are ignored."""
 
     def __init__(self, definition: str) -> None:
-        try:
+        with refusing("Cannot read tokenizer.json", "Download or copy it again."):
             library: Any = tokenizers.Tokenizer.from_str(definition)
             self.library = library.compile() if _COMPILES else library
-        except Exception as error:  # 0.23 raises no narrower type
-            raise UserError(f"Cannot read tokenizer.json: {error}") from error
         self._lock = threading.Lock()
         if not _COMPILES:
             self.library.no_padding()
@@ -38,6 +48,13 @@ class Backend:
         # 1.0's get_vocab_size counts twice an added token that is in the vocabulary too.
         return max(self.library.get_vocab().values(), default=-1) + 1
 
+    @functools.cached_property
+    def special_ids(self) -> list[int]:
+        library = self.library
+        added = library.added_tokens if _COMPILES else library.get_added_tokens_decoder()
+        return [number for number, token in added.items() if token.special]
+
+    @refusing("Cannot tokenize")
     def encode(
         self,
         inputs: Sequence[TextOrPair],

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -13,12 +14,59 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from flaxmodels.configs.errors import UserError
 
+Message = Mapping[str, Any]
 
-def render(template: str, **variables: Any) -> str:
+# Stands for a message's content, to find where a template puts that.
+MARK = "FLAXMODELSMARK"
+
+
+def chosen(own: str | list[dict[str, str]] | None, asked: str | None, has_tools: bool) -> str:
+    """The template to render. A tokenizer may have several, and `asked` may be the name of one."""
+    if isinstance(own, list):
+        named = {entry.get("name"): entry.get("template") for entry in own}
+        usual = "tool_use" if has_tools and "tool_use" in named else "default"
+        own, asked = named.get(usual), named.get(asked, asked) if asked else None
+    if not (template := asked or own):
+        raise UserError("This tokenizer has no chat template: pass one as chat_template.")
+    return template
+
+
+def conversations(given: Any) -> tuple[Sequence[Sequence[Message]], bool]:
+    """Lists of messages, and whether they came as a batch."""
+    is_batch = _is_list_of(given, Sequence)
+    chats = given if is_batch else [given]
+    if not all(_is_list_of(each, Mapping) for each in chats):
+        raise UserError('A conversation is a list of {"role": ..., "content": ...} messages.')
+    return chats, is_batch
+
+
+def render(
+    template: str, messages: Sequence[Message], variables: Mapping[str, Any], leave_open: bool
+) -> str:
+    """The text of a chat. With `leave_open`, it ends where the last message's content does."""
+    if leave_open:
+        *earlier, last = messages
+        messages = [*earlier, {**last, "content": f"{last.get('content') or ''}{MARK}"}]
     try:
-        return _compile(template).render(**variables)
+        compiled, names = _compile(template)
+        text = compiled.render({**variables, "messages": messages})
+    except jinja2.TemplateSyntaxError as error:
+        reason = str(error.message).rstrip(".")
+        raise UserError(
+            f"The chat template is damaged at line {error.lineno}: {reason}. Download it again, or "
+            "pass another as chat_template."
+        ) from error
     except Exception as error:  # A template can raise whatever its expressions do.
         raise UserError(f"The chat template failed: {error}") from error
+    if "messages" not in names:
+        raise UserError(f"The chat template never reads the messages: it is {template[:60]!r}.")
+    if leave_open and MARK not in text:
+        raise UserError("The chat template leaves out the last message, so it cannot be continued.")
+    return text.rpartition(MARK)[0] if leave_open else text
+
+
+def _is_list_of(value: Any, kind: Any) -> bool:
+    return isinstance(value, Sequence) and bool(value) and all(isinstance(x, kind) for x in value)
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -36,7 +84,8 @@ def _refuse(message: str) -> NoReturn:
 
 
 @functools.lru_cache(maxsize=8)
-def _compile(template: str) -> jinja2.Template:
+def _compile(template: str) -> tuple[jinja2.Template, set[str]]:
+    """The template, and the names of its variables."""
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
@@ -46,4 +95,6 @@ def _compile(template: str) -> jinja2.Template:
     )
     environment.globals["raise_exception"] = _refuse
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return environment.from_string(template)
+    tree = environment.parse(template)
+    names = {node.name for node in tree.find_all(jinja2.nodes.Name)}
+    return environment.from_string(tree), names

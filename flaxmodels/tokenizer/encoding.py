@@ -31,7 +31,7 @@ class BatchEncoding(dict[str, Any]):
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
-            raise AttributeError(name)
+            raise AttributeError(f"The encoding has {', '.join(self)}, and no {name!r}.")
         return self[name]
 
     def word_ids(self, batch_index: int = 0) -> list[int | None]:

@@ -42,7 +42,8 @@ class Spellings:
 
         self._bytes = {number: spelled(token) for token, number in vocabulary.items()}
         for added in spec.get("added_tokens") or ():
-            self._bytes[vocabulary[added["content"]]] = added["content"].replace("▁", " ").encode()
+            if (number := vocabulary.get(added["content"])) is not None:
+                self._bytes[number] = added["content"].replace("▁", " ").encode()
         if (unknown := vocabulary.get(model.get("unk_token"), model.get("unk_id"))) is not None:
             self._bytes[unknown] = b""
 
@@ -50,7 +51,7 @@ class Spellings:
         """Each token's [start, end) in `text`. Tokens that share a character each span it."""
         if not ids:
             return np.zeros((0, 2), int)
-        pieces = [self._bytes[number] for number in ids]
+        pieces = [self._bytes.get(number, b"") for number in ids]
         spelled, sizes = b"".join(pieces), np.fromiter(map(len, pieces), int, len(pieces))
         is_first = np.frombuffer(spelled, np.uint8) & 0xC0 != 0x80
         before = np.concatenate([[0], is_first.cumsum()])  # characters begun before each byte

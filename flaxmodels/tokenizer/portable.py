@@ -1,4 +1,4 @@
-"""tokenizers 1.0 writes a tokenizer.json that transformers cannot read; this undoes that."""
+"""Rewrites tokenizer.json, always into the format that transformers reads too."""
 
 import json
 from typing import Any
@@ -14,9 +14,9 @@ _BYTE_LEVEL = {
 
 
 def portable(definition: str) -> str:
-    """The same tokenizer in file format 1.0, which every release of tokenizers reads."""
+    """The same tokenizer in file format 1.0. tokenizers 1.0 writes 2.0, which 0.23 cannot read."""
     spec = json.loads(definition)
-    if spec["version"] == "1.0":
+    if spec.get("version", "1.0") == "1.0":
         return definition
     if spec.pop("piece_normalizer", None):
         raise UserError(
@@ -35,6 +35,18 @@ def portable(definition: str) -> str:
     if spec["post_processor"]:
         spec["post_processor"] = _named_template(spec["post_processor"], spec["added_tokens"])
     return json.dumps(spec, ensure_ascii=False)
+
+
+def with_prefix_space(definition: str) -> tuple[str, dict[str, Any]]:
+    """The same tokenizer with a space before each text, and the settings that go with that."""
+    spec = json.loads(portable(definition))
+    settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    if (spec.get("pre_tokenizer") or {}).get("type") == "ByteLevel":
+        spec["pre_tokenizer"]["add_prefix_space"] = settings["add_prefix_space"] = True
+    else:  # There the flag would put a space before each piece, such as a digit.
+        steps = [{"type": "Prepend", "prepend": " "}, spec.get("normalizer")]
+        spec["normalizer"] = {"type": "Sequence", "normalizers": list(filter(None, steps))}
+    return json.dumps(spec, ensure_ascii=False), settings
 
 
 def _with_plain_patterns(node: Any) -> Any:

@@ -30,7 +30,7 @@ def test_both_sides_can_be_the_left():
 
 def test_a_pad_id_and_a_chat_template_can_be_assigned():
     tokenizer = tiny_tokenizer()
-    tokenizer.pad_token_id, tokenizer.chat_template = 2, "{{ pad_token }}"
+    tokenizer.pad_token_id, tokenizer.chat_template = 2, "{{ pad_token * messages | length }}"
     assert tokenizer(["", "a"], padding=True).input_ids == [[1, 2, 2], [1, A, 2]]
     assert tokenizer.apply_chat_template([{"role": "user"}], tokenize=False) == "[SEP]"
 
@@ -54,6 +54,32 @@ def test_a_bad_setting_is_named(tmp_path, setting):
 def test_encode_takes_one_text_and_drops_none():
     with pytest.raises(fm.UserError, match="not list"):
         TOKENIZER.encode(["a", "b"])
+
+
+def test_keywords_that_ported_scripts_bring():
+    assert TOKENIZER("a", return_token_type_ids=False, return_attention_mask=False) == {
+        "input_ids": [1, A, 2]
+    }
+    assert TOKENIZER.encode("abc", max_length=3, return_tensors="np").tolist() == [[1, A, 2]]
+    assert TOKENIZER.decode([A, B], clean_up_tokenization_spaces=True) == "ab"
+
+
+@pytest.mark.parametrize("ids", [[-100], [2**40], [0.5], "a", None])
+def test_decoding_refuses_what_is_no_id(ids):
+    with pytest.raises(fm.UserError, match="Cannot decode"):
+        TOKENIZER.decode(ids)
+
+
+def test_a_template_is_chosen_by_name_or_by_tools_and_can_leave_a_reply_open():
+    names = "default", "tool_use", "rag"
+    templates = [{"name": x, "template": x + " {{ messages[0].content }}."} for x in names]
+    tokenizer, chat = tiny_tokenizer(chat_template=templates), [{"role": "user", "content": "a"}]
+    for options, expected in [
+        ({}, "default a."),
+        ({"tools": []}, "tool_use a."),
+        ({"chat_template": "rag", "continue_final_message": True}, "rag a"),
+    ]:
+        assert tokenizer.apply_chat_template(chat, tokenize=False, **options) == expected
 
 
 def test_settings_saved_in_tokenizer_json_cut_nothing():
@@ -120,7 +146,8 @@ def test_a_file_in_the_newer_format_is_rewritten_for_every_release():
         ("{{ messages.append(1) }}", "unsafe"),
         ("{% include 'setup.cfg' %}", "no loader"),
         ("{{ raise_exception('No system role') }}", "No system role"),
-        ("{% if %}", "Expected an expression"),
+        ("{% if %}", "line 1: Expected an expression"),
+        ("<html>Not found</html>", "never reads the messages"),
     ],
 )
 def test_a_chat_template_stays_in_its_sandbox(template, message):
@@ -147,6 +174,10 @@ def test_a_message_is_text_and_never_a_template():
         (("a",), {"return_tensors": "pt"}, "return_tensors"),
         (("a",), {"truncation": True}, "pass max_length"),
         (("abc",), {"max_length": 1}, "no room"),
+        (("a",), {"max_lenght": 9}, "no option max_lenght"),
+        (("a",), {"max_length": float("nan")}, "max_length"),
+        (("a",), {"max_length": 10**12, "padding": "max_length"}, "padding's length"),
+        (("a",), {"pad_to_multiple_of": -8, "padding": True}, "pad_to_multiple_of"),
     ],
 )
 def test_bad_input(arguments, options, message):
