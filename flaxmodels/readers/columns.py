@@ -1,7 +1,7 @@
 """Finds the column that plays each role, by its usual names or by the user's."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from flaxmodels.configs.errors import UserError, check_choice
 
@@ -57,15 +57,18 @@ class Columns:
         """The roles that `names` fill, and the needed ones that they do not."""
         found: dict[str, str] = {}
         missing = []
+        spellings: dict[str, list[str]] = {}
+        for each in names:
+            spellings.setdefault(folded(each), []).append(each)
         # The user's choices go first, so that no usual name takes a column from them.
         for key in sorted(layout, key=lambda key: key.removesuffix("?") not in self.named):
             role = key.removesuffix("?")
             if role in self.named:
                 wanted = self.named[role]
                 is_nested = wanted not in names and wanted.partition(".")[0] in names
-                name = wanted if is_nested else _alike([wanted], names)
+                name = wanted if is_nested else _alike([wanted], spellings, ())
             else:
-                name = _alike(layout[key].split(), [n for n in names if n not in found.values()])
+                name = _alike(layout[key].split(), spellings, found.values())
             if name is not None:
                 found[role] = name
             elif role == key or role in self.named:
@@ -93,10 +96,12 @@ def _roles(*layouts: Layout) -> dict[str, None]:
     return dict.fromkeys(key.removesuffix("?") for layout in layouts for key in layout)
 
 
-def _alike(wanted: Sequence[str], names: Sequence[str]) -> str | None:
+def _alike(
+    wanted: Sequence[str], spellings: Mapping[str, list[str]], taken: Collection[str]
+) -> str | None:
+    """The first of `wanted` that one free column spells, in whatever way."""
     for name in wanted:
-        if name in names:
-            return name
-        if len(alike := [each for each in names if folded(each) == folded(name)]) == 1:
-            return alike[0]
+        alike = [each for each in spellings.get(folded(name), ()) if each not in taken]
+        if name in alike or len(alike) == 1:
+            return name if name in alike else alike[0]
     return None

@@ -25,12 +25,16 @@ def read_lines(path: str | os.PathLike[str], to_end: bool = False) -> Iterator[s
     if os.fspath(path) == "-":
         yield from decode_lines(sys.stdin.buffer, "standard input", to_end)
         return
+    with opened(path) as file:
+        yield from decode_lines(file, os.fspath(path), to_end)
+
+
+def opened(path: str | os.PathLike[str]) -> IO[Any]:
+    """The file, open to read its bytes."""
     try:
-        file = epath.Path(path).expanduser().open("rb")
+        return epath.Path(path).expanduser().open("rb")
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror or 'No such file'}.") from error
-    with file:
-        yield from decode_lines(file, os.fspath(path), to_end)
 
 
 def decode_lines(stream: IO[Any], name: str, to_end: bool = False) -> Iterator[str]:

@@ -8,13 +8,14 @@ from etils import epath
 
 from flaxmodels.configs.errors import UserError
 from flaxmodels.readers.columns import Columns, folded
+from flaxmodels.readers.lines import opened
 from flaxmodels.readers.values import ClassName, Record
 
 
 def parquet_records(path: epath.Path, columns: Columns) -> Iterator[Record]:
     import pyarrow.parquet
 
-    with path.open("rb") as file:
+    with opened(path) as file:
         try:
             table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             schema = table.schema_arrow
@@ -27,7 +28,9 @@ def parquet_records(path: epath.Path, columns: Columns) -> Iterator[Record]:
             for number, row in enumerate(rows, 1):
                 row |= {name: _named(row[name], names) for name, names in classes.items()}
                 yield Record(row, f"{path}, row {number}")
-        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        except UserError:
+            raise
+        except (pyarrow.ArrowException, OSError, OverflowError, ValueError) as error:
             raise UserError(f"Cannot read {path} as Parquet: {error}") from error
 
 

@@ -8,7 +8,7 @@ from etils import epath
 from flaxmodels.configs.errors import UserError
 from flaxmodels.readers.columns import Columns, folded
 from flaxmodels.readers.json_files import json_line_records, json_records
-from flaxmodels.readers.lines import decode_lines, read_lines
+from flaxmodels.readers.lines import decode_lines, opened, read_lines
 from flaxmodels.readers.parquet import parquet_records
 from flaxmodels.readers.sources import Source, Split, files_at, locate
 from flaxmodels.readers.tables import conll_records, table_records
@@ -75,7 +75,7 @@ def file_lines(path: epath.Path, to_end: bool = False) -> Iterator[str]:
         return
     import pyarrow
 
-    with path.open("rb") as file:
+    with opened(path) as file:
         try:
             yield from decode_lines(pyarrow.CompressedInputStream(file, codec), str(path), to_end)
         except OSError as error:
@@ -105,7 +105,7 @@ def _records(
     if plain_text == "conll" and kind != "csv" and not (kind == "tsv" and _has_lists(path)):
         return conll_records(lines, name, columns)
     if kind in _SEPARATORS:
-        return table_records(lines, name, _SEPARATORS[kind], columns)
+        return table_records(lambda: file_lines(path), name, _SEPARATORS[kind], columns)
     if plain_text == "document":
         return iter([Record({"text": "\n".join(file_lines(path, to_end=True))}, name)])
     raise UserError(f"{path} is not named as {_FORMATS}: give it the ending of its format.")

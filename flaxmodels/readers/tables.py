@@ -1,17 +1,19 @@
 """CSV and TSV, and CoNLL's columns of words and tags."""
 
+import collections
 import csv
+import functools
 import itertools
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from flaxmodels.configs.errors import UserError
 from flaxmodels.readers.columns import Columns, folded
 from flaxmodels.readers.values import Cells, Record
 
 _MOST_TITLE_LINES = 10
-_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+_QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
 _WORD_NUMBER = re.compile(r"\d+([-.]\d+)?")
 # A lone # is a word, as are hashtags.
 _CONLL_COMMENT = re.compile(r"# (\S+ = |id )")
@@ -20,11 +22,14 @@ logger = logging.getLogger(__name__)
 
 
 def table_records(
-    lines: Iterable[str], name: str, separator: str, columns: Columns
+    lines: Callable[[], Iterable[str]], name: str, separator: str, columns: Columns
 ) -> Iterator[Record]:
-    """The rows under the first line that names the columns, whose separator they share."""
+    """The rows under the first line that names the columns, whose separator they share.
+
+    `lines` opens the file.
+    """
     csv.field_size_limit(2**31 - 1)
-    numbered = itertools.dropwhile(lambda line: not line[1].strip(), enumerate(lines, 1))
+    numbered = itertools.dropwhile(lambda line: not line[1].strip(), enumerate(lines(), 1))
     if not (top := list(itertools.islice(numbered, _MOST_TITLE_LINES))):
         return
     at, separator, header = _header([line for _, line in top], separator, columns)
@@ -34,12 +39,18 @@ def table_records(
         header, at = [str(number) for number in range(len(header))], -1
     if at > 0:
         logger.warning("%s: the lines above the header, line %d, are not read.", name, top[at][0])
-    if twice := [cell for cell in header if cell and header.count(cell) > 1]:
+    if twice := [cell for cell, count in collections.Counter(header).items() if cell and count > 1]:
         raise UserError(f"{name} has two columns named {twice[0]!r}.")
     columns.find(tuple(header), name)
     least = len(header) - sum(1 for _ in itertools.takewhile("".__eq__, reversed(header)))
     body = itertools.chain(top[at + 1 :], numbered)
-    for place, cells in _rows(body, name, separator, len(header), spaced):
+    start = top[at][0] if at >= 0 else 0
+
+    @functools.cache
+    def quotes_span() -> bool:
+        return _quotes_span_lines(itertools.islice(lines(), start, None), name, len(header))
+
+    for place, cells in _rows(body, name, separator, len(header), spaced, quotes_span):
         if not any(cell.strip() for cell in cells):
             continue
         if len(cells) < least or any(cell.strip() for cell in cells[len(header) :]):
@@ -72,7 +83,12 @@ def _header(lines: list[str], usual: str, columns: Columns) -> tuple[int, str, l
 
 
 def _rows(
-    lines: Iterable[tuple[int, str]], name: str, separator: str, width: int, spaced: bool
+    lines: Iterable[tuple[int, str]],
+    name: str,
+    separator: str,
+    width: int,
+    spaced: bool,
+    quotes_span: Callable[[], bool],
 ) -> Iterator[tuple[str, list[str]]]:
     lines, ahead = itertools.tee(lines)
     filled = ((number, line) for number, line in ahead if line.strip())
@@ -84,14 +100,41 @@ def _rows(
         # Many TSV files quote nothing, and a lone quote in one would swallow the next rows.
         tabs = {line.count("\t"), (upcoming[1] if upcoming else line).count("\t")}
         if separator == "\t" and width > 1 and tabs == {width - 1}:
-            yield place, [_unquoted(cell) for cell in line.split("\t")]
-            continue
+            cells = line.split("\t")
+            is_open = any(cell.startswith('"') and not _QUOTED.fullmatch(cell) for cell in cells)
+            if not (is_open and quotes_span()):
+                yield place, [_unquoted(cell) for cell in cells]
+                continue
         record = (f"{part}\n" for _, part in itertools.chain([(number, line)], lines))
         reader = csv.reader(record, delimiter=separator, skipinitialspace=spaced, strict=True)
         try:
             yield place, next(reader)
         except csv.Error as error:
             raise UserError(f"{place}: a double quote is not closed, or not doubled.") from error
+
+
+def _quotes_span_lines(body: Iterable[str], name: str, width: int) -> bool:
+    """Whether a TSV file's open quotes go on over tabs and lines, judged by all of its rows."""
+    tabs = set()
+
+    def lines() -> Iterator[str]:
+        for line in body:
+            if line.strip():
+                tabs.add(line.count("\t"))
+            yield f"{line}\n"
+
+    try:
+        rows = csv.reader(lines(), delimiter="\t", strict=True)
+        if any(len(row) != width and "".join(row).strip() for row in rows):
+            return False
+    except csv.Error:
+        return False
+    if tabs == {width - 1}:
+        raise UserError(
+            f"{name} has a double quote that may be text, or may join several lines into one "
+            "field. Save it as CSV or JSON Lines."
+        )
+    return True
 
 
 def _unquoted(cell: str) -> str:

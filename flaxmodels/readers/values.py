@@ -10,17 +10,19 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 from flaxmodels.configs.errors import UserError
-from flaxmodels.tokenizer.tokenizer import check_text
+from flaxmodels.tokenizer.inputs import check_text
 
 Label = str | int | float
 
 _INTEGER = re.compile(r"0|-?[1-9]\d{0,17}")
 _DECIMAL = re.compile(r"[-+]?((\d+\.\d*|\.\d+)(e[-+]?\d+)?|\d+e[-+]?\d+|nan|inf(inity)?)", re.I)
 _WITH_COMMA = re.compile(r"[-+]?\d[\d. ]*,[\d,. ]+")
-_STRING = re.compile(r"'(?:[^'\\]|\\.)*'|\"(?:[^\"\\]|\\.)*\"")
+# These two never backtrack, and so take linear time.
+_STRING = re.compile(r"'(?:[^'\\]|\\.)*+'?|\"(?:[^\"\\]|\\.)*+\"?", re.DOTALL)
 # With its strings as 0, how NumPy prints a list: without commas, or as array(...).
-_BARE_STRUCTURE = re.compile(r"(?:[\d\s.,:\[\]{}()+e-]|array|dtype=\w+|None|True|False)*")
+_BARE_STRUCTURE = re.compile(r"(?:[\d\s.,:\[\]{}()+e-]|array|dtype=\w+|None|True|False)*+")
 _FROM_NUMPY = re.compile(r"[\d.\]}]\s+[-\d\[{]|array\(")
+_NO_LITERAL = ValueError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError
 
 
 class Cells(dict[str, Any]):
@@ -92,7 +94,7 @@ class Row:
             raise self.error(
                 role, "is a list as NumPy prints it. Save the data as JSON Lines or Parquet"
             )
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        with contextlib.suppress(*_NO_LITERAL):
             return ast.literal_eval(value.strip())
         return value
 
@@ -115,7 +117,7 @@ class Row:
                 return int(plain)
             if _DECIMAL.fullmatch(plain):
                 value = float(plain)
-        if isinstance(value, int):
+        if isinstance(value, int) and abs(value) < 2**64:
             return int(value)
         if (isinstance(value, str) and value) or (
             isinstance(value, float) and math.isfinite(value)

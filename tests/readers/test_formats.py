@@ -1,34 +1,15 @@
-import csv
 import gzip
-import io
 import json
 
-import pyarrow.parquet
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flaxmodels import UserError, readers
+from tests.readers.samples import json_lines, parquet, said, table
 
 ROWS = [("Déjà vu, she said", "pos"), ('A "quoted"\nline', "neg"), ("tab\there; too", "pos")]
 RECORDS = [{"text": text, "label": label} for text, label in ROWS]
-
-
-def table(rows, **dialect):
-    file = io.StringIO()
-    csv.writer(file, **dialect).writerows(rows)
-    return file.getvalue()
-
-
-def parquet(records, features=None):
-    metadata = features and {"huggingface": json.dumps({"info": {"features": features}})}
-    buffer = pyarrow.BufferOutputStream()
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records, metadata=metadata), buffer)
-    return buffer.getvalue().to_pybytes()
-
-
-def json_lines(*records):
-    return "".join(f"{json.dumps(record)}\n" for record in records)
 
 
 @pytest.fixture
@@ -84,12 +65,21 @@ def test_every_format_gives_the_same_records(saved, name, content):
     separator=st.sampled_from(",;\t"),
 )
 def test_what_the_csv_module_writes_comes_back(tmp_path_factory, texts, separator):
-    # With both in one field, a TSV file reads just as well as rows with lone quotes.
-    assume(separator != "\t" or not any("\t" in text and "\n" in text for text in texts))
     rows = [(text, number) for number, text in enumerate(texts)]
     path = tmp_path_factory.mktemp("csv") / "a.csv"
     path.write_text(table([("text", "label"), *rows], delimiter=separator, lineterminator="\n"))
-    assert labelled(path) == rows
+    try:
+        assert labelled(path) == rows
+    except UserError as error:
+        assert "may join several lines" in str(error)
+        assert {line.count("\t") for line in path.read_text().split("\n") if line.strip()} == {1}
+
+
+def test_a_quoted_tsv_field_with_a_tab_and_a_line_break_is_never_split(saved):
+    rows = [("a\tb\nc", 0), ("d\ne", 1)]
+    assert labelled(saved("a.tsv", table([("text", "label"), *rows], delimiter="\t"))) == rows
+    with pytest.raises(UserError, match=r"may join several lines.*CSV"):
+        labelled(saved("a.tsv", table([("text", "label"), rows[0]], delimiter="\t")))
 
 
 def test_lone_quotes_in_a_tsv_file_swallow_no_rows(saved):
@@ -261,10 +251,6 @@ def test_answers_in_each_layout(saved, fields, answers):
     for document in (squad, [question | {"context": "a b"}]):
         (found,) = readers.read_questions(saved("a.json", json.dumps(document)))
         assert found[:4] == ("7", "?", "a b", tuple(answers))
-
-
-def said(*texts):
-    return [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(texts)]
 
 
 @pytest.mark.parametrize(
