@@ -10,6 +10,7 @@ import numpy as np
 
 from flaxmodels.buckets import power_of_two
 from flaxmodels.configs.errors import UserError
+from flaxmodels.configs.fields import checked
 from flaxmodels.generation.batch import (
     Batch,
     Row,
@@ -20,14 +21,14 @@ from flaxmodels.generation.batch import (
     whole_shards,
 )
 from flaxmodels.generation.prompts import end_of_turn_ids
-from flaxmodels.generation.settings import GenerationConfig
+from flaxmodels.generation.settings import GenerationConfig, Rows
 from flaxmodels.loading import LoadedModel, inputs
 from flaxmodels.sharding import partition_spec
 
 logger = logging.getLogger(__name__)
 
 # New tokens where nothing says how many: transformers' numbers for `generate` and its pipeline.
-_NEW_IDS, _NEW_TEXT_TOKENS = 20, 256
+_NEW_IDS, NEW_TEXT_TOKENS = 20, 256
 # The default rows in a batch for each device, and the most that their cache may take there.
 _CPU_ROWS, _ACCELERATOR_ROWS = 16, 64
 _CACHE_BYTES = 2**31
@@ -58,9 +59,10 @@ def generate(
     check_can_generate(model, needs_text)
     ids, real = _prompts(model, settings, input_ids, attention_mask)
     budget = settings.budget(ids.shape[1], _NEW_IDS)
+    count = settings.num_return_sequences
     rows = [
-        new_row(model, settings, prompt[kept], number, budget, needs_text)
-        for number, (prompt, kept) in enumerate(zip(ids, real, strict=True))
+        new_row(model, settings, prompt[kept], f"Prompt {n // count + 1}", n, budget, needs_text)
+        for n, (prompt, kept) in enumerate(zip(ids, real, strict=True))
     ]
     fills = (settings.pad_token_id, *settings.eos_token_id, 0)
     fill = next(each for each in fills if each is not None and each >= 0)
@@ -97,23 +99,23 @@ def complete(
     `given` are `GenerationConfig`'s. No result depends on `batch_size` or on the other prompts.
     """
     settings = text_settings(model, is_chat=False, **given)
-    return list(completions(model, zip(prompts, itertools.repeat(settings)), batch_size))
+    requests = ((f"Prompt {number}", each, settings) for number, each in enumerate(prompts, 1))
+    return list(completions(model, requests, batch_size))
 
 
 def completions(
     model: LoadedModel,
-    requests: Iterable[tuple[Sequence[int], GenerationConfig]],
+    requests: Iterable[tuple[str, Sequence[int], GenerationConfig]],
     batch_size: int | None,
 ) -> Iterator[Completion]:
-    """`complete` for a stream of prompts, each with its `text_settings`."""
-    if batch_size is not None and batch_size < 1:
-        raise UserError(f"batch_size must be at least 1, not {batch_size}.")
+    """`complete` for a stream of prompts, each with its name in errors and its `text_settings`."""
+    batch_size = checked("batch_size", batch_size, Rows | None)
     per_device = _CPU_ROWS if jax.default_backend() == "cpu" else _ACCELERATOR_ROWS
     most = batch_size or per_device * whole_shards(model, 1)
-    repeated = (each for each in requests for _ in range(each[1].num_return_sequences))
+    repeated = (each for each in requests for _ in range(each[2].num_return_sequences))
     rows = (
-        (text_row(model, settings, prompt, number), settings)
-        for number, (prompt, settings) in enumerate(repeated)
+        (text_row(model, settings, prompt, name, number), settings)
+        for number, (name, prompt, settings) in enumerate(repeated)
     )
     while window := list(itertools.islice(rows, most * _WINDOW_BATCHES)):
         for settings in dict.fromkeys(own for _, own in window):
@@ -125,7 +127,8 @@ def completions(
                 size = whole_shards(model, min(size, power_of_two(len(chosen))))
                 for _ in Batch(model, settings, chosen, size).run(is_watched=False):
                     pass
-        yield from (completion_of(row) for row, _ in window)
+        for row, _ in window:
+            yield Completion("".join(row.pieces), row.ids, row.finish_reason or "length")
 
 
 def stream(model: LoadedModel, prompt: Sequence[int], **given: Any) -> Iterator[str]:
@@ -136,7 +139,7 @@ def stream(model: LoadedModel, prompt: Sequence[int], **given: Any) -> Iterator[
 def stream_with(
     model: LoadedModel, prompt: Sequence[int], settings: GenerationConfig
 ) -> Iterator[str]:
-    return pieces(Batch(model, settings, [text_row(model, settings, prompt)], 1))
+    return pieces(Batch(model, settings, [text_row(model, settings, prompt, "The prompt")], 1))
 
 
 def text_settings(
@@ -165,15 +168,12 @@ def text_row(
     model: LoadedModel,
     settings: GenerationConfig,
     prompt: Sequence[int],
+    name: str,
     number: int = 0,
-    default_budget: int = _NEW_TEXT_TOKENS,
+    default_budget: int = NEW_TEXT_TOKENS,
 ) -> Row:
     budget = settings.budget(len(prompt), default_budget)
-    return new_row(model, settings, prompt, number, budget, needs_text=True)
-
-
-def completion_of(row: Row) -> Completion:
-    return Completion("".join(row.pieces), row.ids, row.finish_reason or "length")
+    return new_row(model, settings, prompt, name, number, budget, needs_text=True)
 
 
 def _rows_that_fit(model: LoadedModel, rows: Sequence[Row]) -> int:

@@ -88,13 +88,13 @@ def new_row(
     model: LoadedModel,
     settings: GenerationConfig,
     prompt: Sequence[int],
+    name: str,
     number: int,
     budget: int,
     needs_text: bool,
 ) -> Row:
-    """Checks a prompt, and keeps the row within the model's context."""
-    name, ids = f"Prompt {number // settings.num_return_sequences + 1}", np.asarray(prompt)
-    limit, vocabulary = max_length(model.config), model.config.vocab_size
+    """Checks a prompt, which errors call `name`, and keeps the row within the model's context."""
+    ids, limit, vocabulary = np.asarray(prompt), max_length(model.config), model.config.vocab_size
     if not ids.size:
         raise UserError(f"{name} has no tokens.")
     if ids.ndim != 1 or ids.dtype.kind not in "iu":

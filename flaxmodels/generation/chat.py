@@ -9,10 +9,11 @@ import jax
 from flaxmodels.configs.errors import UserError
 from flaxmodels.generation.api import pieces, text_row, text_settings
 from flaxmodels.generation.batch import Batch, Row
-from flaxmodels.generation.prompts import Message, chat_ids
+from flaxmodels.generation.prompts import chat_ids
 from flaxmodels.layers.cache import KVCache, with_room
 from flaxmodels.loading import LoadedModel
 from flaxmodels.loading.inputs import max_length
+from flaxmodels.tokenizer.chat import Message
 
 _REPLY_TOKENS = 1024
 # A larger cache is a new compilation, so the first one has room for many turns.
@@ -53,9 +54,12 @@ class Chat:
         prompt = self._prompt(text)
         if len(prompt) >= (limit := max_length(self._model.config)):
             raise UserError(
-                f"With this message the chat has {len(prompt)} tokens, and the model takes {limit}."
+                f"With this message the chat has {len(prompt)} tokens, and the model takes "
+                f"{limit}. Shorten it, or drop earlier messages."
             )
-        row = text_row(self._model, self._settings, prompt, default_budget=_REPLY_TOKENS)
+        row = text_row(
+            self._model, self._settings, prompt, "The chat", default_budget=_REPLY_TOKENS
+        )
         row.number = next(self._turns)  # A turn that is asked again has new draws.
         return self._reply(text, row)
 

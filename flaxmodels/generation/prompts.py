@@ -5,10 +5,7 @@ from typing import Any
 
 from flaxmodels.configs.errors import UserError
 from flaxmodels.tokenizer import Tokenizer
-
-Message = Mapping[str, Any]
-
-_MARK = "FLAXMODELSMARK"
+from flaxmodels.tokenizer.chat import MARK, Message
 
 
 def text_ids(tokenizer: Tokenizer, text: str) -> list[int]:
@@ -34,12 +31,9 @@ def chat_ids(tokenizer: Tokenizer, messages: Sequence[Message], **options: Any) 
             raise UserError(f'Message {number} must be a dict with "role" and "content".')
         if not isinstance(message.get("content"), str) and "tool_calls" not in message:
             raise UserError(f'The "content" of message {number} must be a string.')
-    if messages and is_reply(messages[-1]):
-        text = _around_reply(tokenizer, messages, **options)[0]
-    else:
-        text = tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, tokenize=False, **options
-        )
+    is_begun = bool(messages) and is_reply(messages[-1])
+    options |= {"continue_final_message": is_begun, "add_generation_prompt": not is_begun}
+    text = tokenizer.apply_chat_template(messages, tokenize=False, **options)
     return tokenizer.encode(text, add_special_tokens=False)
 
 
@@ -49,23 +43,11 @@ def is_reply(message: Message) -> bool:
 
 def end_of_turn_ids(tokenizer: Tokenizer, chat_template: str | None = None) -> list[int]:
     """The special token that the template closes a reply with, which configs often leave out."""
-    turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello"}]
+    turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": MARK}]
     try:
-        closing = _around_reply(tokenizer, turns, chat_template=chat_template)[1].lstrip()
+        text = tokenizer.apply_chat_template(turns, tokenize=False, chat_template=chat_template)
     except UserError:  # A template may insist on more, such as a system message.
         return []
+    closing = text.partition(MARK)[2].lstrip()
     first = tokenizer.encode(closing, add_special_tokens=False)[:1]
     return [token for token in first if token in tokenizer.all_special_ids]
-
-
-def _around_reply(
-    tokenizer: Tokenizer, messages: Sequence[Message], **options: Any
-) -> tuple[str, str]:
-    """The rendered chat up to the end of the last message's content, and what follows that."""
-    *earlier, last = messages
-    marked = {**last, "content": f"{last.get('content') or ''}{_MARK}"}
-    text = tokenizer.apply_chat_template([*earlier, marked], tokenize=False, **options)
-    before, found, after = text.rpartition(_MARK)
-    if not found:
-        raise UserError("The chat template leaves out the last message, so it cannot be continued.")
-    return before, after

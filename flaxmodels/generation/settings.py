@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Annotated, Any, Self
 
 import pydantic
@@ -16,6 +16,7 @@ from flaxmodels.loading import LoadedModel
 
 logger = logging.getLogger(__name__)
 
+Rows = Annotated[int, pydantic.Field(gt=0, le=2**16)]
 _Share = Annotated[float, pydantic.Field(ge=0, le=1)]
 _TokenId = Annotated[int, pydantic.Field(ge=-1, lt=2**31)]
 
@@ -42,7 +43,7 @@ _LACKING: dict[str, Any] = {
     "typical_p": 1,
 }
 # Ported scripts pass these, and they change no token.
-_HARMLESS = ("cache_implementation", "tokenizer", "use_cache")
+_HARMLESS = ("cache_implementation", "clean_up_tokenization_spaces", "tokenizer", "use_cache")
 # Passing None turns these off, and leaves any other setting at its default.
 _OFF: dict[str, Any] = {"eos_token_id": (), "stop_strings": (), "top_k": 0, "top_p": 1.0}
 
@@ -63,16 +64,12 @@ class GenerationConfig:
     eos_token_id: tuple[_TokenId, ...] = ()
     pad_token_id: _TokenId | None = None
     stop_strings: tuple[Annotated[str, pydantic.Field(min_length=1)], ...] = ()
-    num_return_sequences: Size = 1
+    num_return_sequences: Rows = 1
     seed: Annotated[int, pydantic.Field(ge=0)] | None = None
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            value = value.tolist() if hasattr(value, "tolist") else value
-            if field.default == () and isinstance(value, int | str):
-                value = (value,)
-            object.__setattr__(self, field.name, checked(field.name, value, field.type))
+            object.__setattr__(self, field.name, _typed(field, getattr(self, field.name)))
         if self.num_return_sequences > 1 and not self.do_sample:
             raise UserError("num_return_sequences above 1 needs do_sample=True.")
 
@@ -89,13 +86,8 @@ class GenerationConfig:
             raise UserError(f"Generation has no setting {name}.{hint}")
         turned_off = {name: _OFF[name] for name in _OFF.keys() & given.keys() - _set(given).keys()}
         ids = {name: getattr(model.config, name) for name in ("eos_token_id", "pad_token_id")}
-        values = (
-            _set(ids)
-            | _set(_saved(model))
-            | _set(_as_dict(generation_config))
-            | _set(given)
-            | turned_off
-        )
+        asked = _set(_as_dict(generation_config)) | _set(given) | turned_off
+        values = _set(ids) | _saved(model, overridden=asked) | asked
         for name, off in _LACKING.items():
             if given.get(name, values.get(name)) not in (None, off, []):
                 origin = "" if name in given else f", which {GENERATION_CONFIG} sets"
@@ -131,6 +123,13 @@ SETTINGS = (*_FIELDS, *_LACKING, *_HARMLESS, "generation_config")
 SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
 
+def _typed(field: dataclasses.Field[Any], value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if field.default == () and isinstance(value, int | str):
+        value = (value,)
+    return checked(field.name, value, field.type)
+
+
 def _set(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
@@ -143,9 +142,15 @@ def _as_dict(config: Any) -> Mapping[str, Any]:
     return checked("generation_config", values, Mapping[str, Any])
 
 
-def _saved(model: LoadedModel) -> Mapping[str, Any]:
+def _saved(model: LoadedModel, overridden: Container[str]) -> dict[str, Any]:
+    """What the checkpoint's file sets. Its faults are reported as the file's."""
     try:
-        saved = json.loads(model.files.get(GENERATION_CONFIG, b"{}"))
-    except ValueError as error:
-        raise UserError(f"{GENERATION_CONFIG} is not valid JSON: {error}") from error
-    return checked(GENERATION_CONFIG, saved, Mapping[str, Any])
+        content = json.loads(model.files.get(GENERATION_CONFIG, b"{}"))
+        saved = _set(checked("settings", content, Mapping[str, Any]))
+        for field in dataclasses.fields(GenerationConfig):
+            if field.name in saved and field.name not in overridden:
+                _typed(field, saved[field.name])
+    except (ValueError, RecursionError) as error:
+        reason = str(error) if isinstance(error, UserError) else f"It is not JSON: {error}."
+        raise UserError(f"{GENERATION_CONFIG} is damaged. {reason} Mend or remove it.") from error
+    return saved

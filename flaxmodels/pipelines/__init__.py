@@ -1,8 +1,6 @@
 """From texts to results: `pipeline(task, model)(texts)`."""
 
 import dataclasses
-import functools
-import inspect
 import os
 from typing import Any
 
@@ -13,7 +11,9 @@ from flaxmodels.pipelines.base import Pipeline
 from flaxmodels.pipelines.embedding import EmbeddingPipeline
 from flaxmodels.pipelines.feature_extraction import FeatureExtractionPipeline
 from flaxmodels.pipelines.fill_mask import FillMaskPipeline
+from flaxmodels.pipelines.keywords import checked_keywords, keywords
 from flaxmodels.pipelines.question_answering import QuestionAnsweringPipeline
+from flaxmodels.pipelines.streams import Placed
 from flaxmodels.pipelines.text_classification import TextClassificationPipeline
 from flaxmodels.pipelines.text_generation import TextGenerationPipeline
 from flaxmodels.pipelines.token_classification import TokenClassificationPipeline
@@ -23,6 +23,7 @@ __all__ = [
     "EmbeddingPipeline",
     "FeatureExtractionPipeline",
     "FillMaskPipeline",
+    "Placed",
     "QuestionAnsweringPipeline",
     "TextClassificationPipeline",
     "TextGenerationPipeline",
@@ -64,15 +65,16 @@ def pipeline(
     """
     check_choice("task", task, TASKS)
     cls: Any = TASKS[task]
-    for_stream, for_call = (
-        {name: options.pop(name) for name in inspect.signature(method).parameters & options.keys()}
-        for method in (cls.stream, cls.__call__)
-    )
-    for_stream |= {name: options.pop(name) for name in cls.more_keywords if name in options}
+    types = keywords(cls, cls.__call__) | keywords(cls, cls.stream)
+    for_load = {name: options.pop(name) for name in options.keys() - {*types, "batch_size"}}
+    if for_load and isinstance(model, LoadedModel):
+        raise UserError(
+            f"{', '.join(for_load)} is no keyword of this pipeline. The model is loaded already, "
+            "so any option of load goes there."
+        )
+    defaults = checked_keywords(options, types)
     if not isinstance(model, LoadedModel):
-        model = cls.load(model, **options)
-    elif options:
-        raise UserError(f"The model is loaded already, so pass {', '.join(options)} to load.")
+        model = cls.load(model, **for_load)
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = Tokenizer.load(tokenizer)
     if tokenizer is not None:
@@ -82,6 +84,5 @@ def pipeline(
             )
         model = dataclasses.replace(model, tokenizer=tokenizer)
     pipe = cls(model, batch_tokens)
-    pipe.defaults = for_stream | for_call
-    pipe.stream = functools.partial(pipe.stream, **for_stream)
+    pipe.defaults = defaults
     return pipe

@@ -1,9 +1,7 @@
 """What pipelines share: texts stream in, are packed, run, and come out in their own order."""
 
-import collections
 import dataclasses
 import functools
-import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +11,8 @@ import jax
 import numpy as np
 
 from flaxmodels import loading, sharding
-from flaxmodels.configs.errors import UserError, check_choice
+from flaxmodels.configs.errors import UserError
+from flaxmodels.configs.fields import Size, checked
 from flaxmodels.inference import jit_inference
 from flaxmodels.loading.inputs import max_length
 from flaxmodels.loading.loaded_model import to_host
@@ -24,16 +23,14 @@ from flaxmodels.pipelines.overlap import overlapped
 from flaxmodels.pipelines.packing import Batch, pack
 from flaxmodels.pipelines.probabilities import finite
 from flaxmodels.pipelines.progress import progress_bar
+from flaxmodels.pipelines.streams import Placed, placed, twice, windows
 from flaxmodels.tokenizer.backend import TextOrPair
-from flaxmodels.tokenizer.tokenizer import check_text
+from flaxmodels.tokenizer.inputs import check_text
 
 logger = logging.getLogger(__name__)
 
 # Tokens in a batch for each device: what stays in a CPU's caches, what keeps an accelerator busy.
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 2048, 16384
-# Texts are sorted within a window of so many batches, which bounds the memory that a stream takes.
-_WINDOW_BATCHES = 32
-_CHARACTERS_PER_TOKEN = 4
 
 
 # Starts a batch on the devices. What it returns waits, and gives a result for each of its places.
@@ -45,6 +42,9 @@ class Encoded(NamedTuple):
 
     rows: Sequence[list[int]]
     note: Any = None
+
+
+Tokenize = Callable[[list[Any], list[str]], list[Encoded]]
 
 
 def as_text(text: Any, name: str) -> str:
@@ -61,7 +61,7 @@ class Job:
         limit: the most tokens in a text.
         truncation: whether a longer text is cut, with a warning, and not refused.
         prepare: rewrites a text before it is tokenized.
-        check: raises for the ids of a text that cannot be run; it also gets the text's number.
+        check: raises for the ids of a text that cannot be run; it also gets the text's place.
         read: checks an input, which errors call by the given name, and gives its text or pair.
         cut: how many texts have been cut so far.
     """
@@ -70,7 +70,7 @@ class Job:
     limit: int
     truncation: bool
     prepare: Callable[[Any], TextOrPair] = lambda text: text
-    check: Callable[[list[int], int], None] | None = None
+    check: Callable[[list[int], str], None] | None = None
     read: Callable[[Any, str], TextOrPair] = as_text
     cut: int = 0
 
@@ -82,6 +82,8 @@ class Pipeline:
     head: ClassVar[str | None] = None
     # What `stream` takes beside the keywords in its signature.
     more_keywords: ClassVar[tuple[str, ...]] = ()
+    # What errors call an input.
+    noun: ClassVar[str] = "Text"
 
     @classmethod
     def load(cls, source: Source, **options: Any) -> loading.LoadedModel:
@@ -93,12 +95,11 @@ class Pipeline:
         if self.head not in (None, model.head):
             raise UserError(
                 f"This task needs a {self.head} head, but the model is a "
-                f"{type(model.model).__name__}."
+                f"{type(model.model).__name__}. Take a checkpoint that was trained for it."
             )
         if model.tokenizer is None:
             raise UserError("The model has no tokenizer.json, so it cannot read text.")
-        if batch_tokens is not None and batch_tokens < 1:
-            raise UserError(f"batch_tokens must be at least 1, not {batch_tokens}.")
+        batch_tokens = checked("batch_tokens", batch_tokens, Size | None)
         self.model, self.tokenizer = model, model.tokenizer
         self.defaults: Mapping[str, Any] = {}  # The keywords of calls that `pipeline` was given.
         self._shards = 1 if model.mesh is None else sharding.batch_shards(model.mesh)
@@ -113,10 +114,9 @@ class Pipeline:
 
     def _run(self, texts: Iterable[Any], job: Job, progress: bool | None) -> Iterator[Any]:
         """Each text's result, in order."""
-        check_choice("truncation", job.truncation, (False, True))
 
-        def tokenize(window: list[Any], first: int) -> list[Encoded]:
-            return [Encoded([row]) for row in self._tokenize(window, first, job)]
+        def tokenize(window: list[Any], places: list[str]) -> list[Encoded]:
+            return [Encoded([row]) for row in self._tokenize(window, places, job)]
 
         for _, (result,) in self._run_encoded(texts, job.read, tokenize, job.launch, progress):
             yield result
@@ -127,19 +127,17 @@ class Pipeline:
         self,
         inputs: Iterable[Any],
         read: Callable[[Any, str], Any],
-        tokenize: Callable[[list[Any], int], list[Encoded]],
+        tokenize: Tokenize,
         launch: Launch,
         progress: bool | None,
     ) -> Iterator[tuple[Any, list[Any]]]:
         """Each input's note and the results of its rows, in order.
 
-        `read` is as in `Job`. `tokenize` takes a run of what it gave, and the first one's index.
+        `read` is as in `Job`. `tokenize` takes a run of what it gave, and their places.
         """
-        if isinstance(inputs, str | bytes | dict) or not isinstance(inputs, Iterable):
-            raise UserError(f"Expected texts, such as a list, not a {type(inputs).__name__}.")
         total = len(inputs) if isinstance(inputs, Sized) else None
-        checked = (read(item, f"Text {number}") for number, item in enumerate(inputs, 1))
-        for_rows, for_notes = _twice(self._encoded_windows(checked, tokenize))
+        items = (Placed(read(item, place), place) for item, place in placed(inputs, self.noun))
+        for_rows, for_notes = twice(self._encoded_windows(items, tokenize))
         with progress_bar(total, progress) as advance:
             results = self._results(self._batches(for_rows), launch, advance)
             for window, _ in for_notes:
@@ -147,26 +145,30 @@ class Pipeline:
                     yield note, [next(results) for _ in rows]
 
     def _encoded_windows(
-        self, inputs: Iterable[Any], tokenize: Callable[[list[Any], int], list[Encoded]]
+        self, inputs: Iterable[Placed], tokenize: Tokenize
     ) -> Iterator[tuple[list[Encoded], bool]]:
         """Each window, and whether it is the only one. Meanwhile the next is tokenized."""
+
+        def encoded(items: list[Any], places: list[str]) -> list[Encoded]:
+            window = tokenize(items, places)
+            for (rows, _), place in zip(window, places, strict=True):
+                self._check_ids(rows, place)
+            return window
+
         with ThreadPoolExecutor(1, "tokenizer") as worker:
-            windows = (
-                (first, worker.submit(tokenize, window, first))
-                for first, window in _windows(inputs, self.batch_tokens)
-            )
-            following = next(windows, None)
+            pending = (worker.submit(encoded, *each) for each in windows(inputs, self.batch_tokens))
+            following, is_first = next(pending, None), True
             while following:
-                (first, encoded), following = following, next(windows, None)
-                self._check_ids(encoded.result(), first)
-                yield encoded.result(), first == 0 and following is None
+                current, following = following, next(pending, None)
+                yield current.result(), is_first and following is None
+                is_first = False
 
     def _batches(
-        self, windows: Iterable[tuple[list[Encoded], bool]]
+        self, encoded: Iterable[tuple[list[Encoded], bool]]
     ) -> Iterator[tuple[Batch, tuple[int, int]]]:
         """Each batch, the index of its window's first row, and how many inputs start in it."""
         first = 0
-        for window, alone in windows:
+        for window, alone in encoded:
             rows = [row for each in window for row in each.rows]
             starts = [not part for each in window for part in range(len(each.rows))]
             for batch in pack(rows, self.batch_tokens, self._shards, alone):
@@ -189,12 +191,12 @@ class Pipeline:
                 yield finished.pop(due)
                 due += 1
 
-    def _tokenize(self, texts: list[Any], first: int, job: Job) -> list[list[int]]:
+    def _tokenize(self, texts: list[Any], places: list[str], job: Job) -> list[list[int]]:
         texts = [job.prepare(text) for text in texts]
         rows = self.tokenizer.encode_batch(texts)
         for index, row in enumerate(rows):
             if len(row) > job.limit:
-                example = f"Text {first + index + 1} has {len(row)} tokens"
+                example = f"{places[index]} has {len(row)} tokens"
                 if not job.truncation:
                     raise UserError(
                         f"{example}, and the limit is {job.limit}. Split it, or let it be cut with "
@@ -205,51 +207,17 @@ class Pipeline:
                 job.cut += 1
                 rows[index] = self.tokenizer.truncated(texts[index], row, job.limit)
             if job.check and rows[index]:
-                job.check(rows[index], first + index + 1)
+                job.check(rows[index], places[index])
         return rows
 
-    def _check_ids(self, window: list[Encoded], first: int) -> None:
-        vocabulary = self.model.config.vocab_size
-        may_exceed = len(self.tokenizer) > vocabulary
-        for number, (rows, _) in enumerate(window, first + 1):
-            if not all(rows):
-                raise UserError(f"Text {number} has no tokens.")
-            if may_exceed and (most := max(map(max, rows), default=0)) >= vocabulary:
-                raise UserError(
-                    f"Text {number} has token {most}, but the model knows only {vocabulary}. "
-                    "The tokenizer is another model's."
-                )
-
-
-def _twice(items: Iterator[Any]) -> tuple[Iterator[Any], Iterator[Any]]:
-    """As `itertools.tee`, which would hold on to dozens of items that both have passed."""
-    queues: list[collections.deque[Any]] = [collections.deque(), collections.deque()]
-
-    def copy(own: collections.deque[Any]) -> Iterator[Any]:
-        while True:
-            for item in itertools.islice(items, 0 if own else 1):
-                for queue in queues:
-                    queue.append(item)
-            if not own:
-                return
-            yield own.popleft()
-
-    return copy(queues[0]), copy(queues[1])
-
-
-def _windows(inputs: Iterable[Any], batch_tokens: int) -> Iterator[tuple[int, list[Any]]]:
-    """Runs of inputs, which are texts or sequences of texts, each with the index of its first."""
-    window: list[Any] = []
-    first = tokens = 0
-    for index, item in enumerate(inputs):
-        if tokens >= _WINDOW_BATCHES * batch_tokens:
-            yield first, window
-            window, first, tokens = [], index, 0
-        window.append(item)
-        characters = len(item) if isinstance(item, str) else sum(map(len, item))
-        tokens += characters // _CHARACTERS_PER_TOKEN + 2
-    if window:
-        yield first, window
+    def _check_ids(self, rows: Sequence[list[int]], place: str) -> None:
+        if not all(rows):
+            raise UserError(f"{place} has no tokens.")
+        if (most := max(map(max, rows), default=0)) >= (vocabulary := self.model.config.vocab_size):
+            raise UserError(
+                f"{place} has token {most}, but the model knows only {vocabulary}. "
+                "The tokenizer is another model's."
+            )
 
 
 def encode(model: Model, params: Any, input_ids: jax.Array, segment_ids: jax.Array) -> jax.Array:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from flaxmodels.configs.errors import UserError, check_choice
+from flaxmodels.configs.fields import Size
 from flaxmodels.convert import sentence_transformers
 from flaxmodels.inference import jit_inference
 from flaxmodels.layers.segments import pool, segment_positions
@@ -18,7 +19,9 @@ from flaxmodels.loading import LoadedModel
 from flaxmodels.loading.loaded_model import to_host
 from flaxmodels.models import Model
 from flaxmodels.pipelines.base import Job, Pipeline, encode
+from flaxmodels.pipelines.keywords import takes_defaults
 from flaxmodels.pipelines.packing import Batch, slots
+from flaxmodels.pipelines.probabilities import finite
 
 logger = logging.getLogger(__name__)
 
@@ -45,10 +48,9 @@ class EmbeddingPipeline(Pipeline):
     def width(self, truncate_dim: int | None = None) -> int:
         """The length of a vector."""
         full = self.model.config.hidden_size * len(self.config.pooling)
-        if truncate_dim is not None and truncate_dim < 1:
-            raise UserError(f"truncate_dim must be at least 1, not {truncate_dim}.")
         return min(truncate_dim or self.config.truncate_dim or full, full)
 
+    @takes_defaults
     def stream(
         self,
         texts: Iterable[str],
@@ -56,7 +58,7 @@ class EmbeddingPipeline(Pipeline):
         prompt_name: str | None = None,
         prompt: str | None = None,
         normalize_embeddings: bool = False,
-        truncate_dim: int | None = None,
+        truncate_dim: Size | None = None,
         truncation: bool = True,
         max_length: int | None = None,
         progress: bool | None = None,
@@ -87,7 +89,7 @@ class EmbeddingPipeline(Pipeline):
 
             def wait() -> np.ndarray:
                 places = [at.row for at in batch.places], [at.slot for at in batch.places]
-                vectors = to_host(pooled)[places]
+                vectors = finite(to_host(pooled)[places])
                 vectors = (_unit(vectors) if config.normalize else vectors)[:, :width]
                 return _unit(vectors) if normalize_embeddings else vectors
 
@@ -111,7 +113,7 @@ class EmbeddingPipeline(Pipeline):
     def _prompt_tokens(self, prompt: str) -> int:
         """How many of a text's first tokens are the prompt's, or special tokens before it."""
         ids = self.tokenizer.encode(prompt)
-        return len(ids) - (ids[-1] in self.tokenizer.all_special_ids)
+        return len(ids) - any(last in self.tokenizer.all_special_ids for last in ids[-1:])
 
 
 @functools.partial(jit_inference, static_argnums=(0, 1))

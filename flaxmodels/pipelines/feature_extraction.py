@@ -7,7 +7,9 @@ import numpy as np
 
 from flaxmodels.loading.loaded_model import to_host
 from flaxmodels.pipelines.base import Job, Pipeline, compiled_encode
+from flaxmodels.pipelines.keywords import takes_defaults
 from flaxmodels.pipelines.packing import Batch
+from flaxmodels.pipelines.probabilities import finite
 
 
 class FeatureExtractionPipeline(Pipeline):
@@ -24,6 +26,7 @@ class FeatureExtractionPipeline(Pipeline):
         results = [state[None] if return_tensors else [state.tolist()] for state in states]
         return results[0] if isinstance(texts, str) else results
 
+    @takes_defaults
     def stream(
         self,
         texts: Iterable[str],
@@ -48,6 +51,7 @@ class FeatureExtractionPipeline(Pipeline):
 
         def wait() -> list[np.ndarray]:
             states = to_host(hidden)
-            return [states[at.row, at.start : at.stop].astype(np.float32) for at in batch.places]
+            texts = (states[at.row, at.start : at.stop] for at in batch.places)
+            return [finite(text.astype(np.float32)) for text in texts]
 
         return wait

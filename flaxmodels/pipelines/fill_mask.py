@@ -2,18 +2,21 @@
 
 import functools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from typing import Any
 
 import jax
 import numpy as np
 
 from flaxmodels.configs.errors import UserError
+from flaxmodels.configs.fields import Size
 from flaxmodels.inference import jit_inference
 from flaxmodels.loading.loaded_model import to_host
 from flaxmodels.models import Model
 from flaxmodels.pipelines.base import Job, Pipeline, compiled_encode
+from flaxmodels.pipelines.keywords import takes_defaults
 from flaxmodels.pipelines.packing import Batch
+from flaxmodels.pipelines.probabilities import finite
 
 logger = logging.getLogger(__name__)
 
@@ -28,16 +31,16 @@ class FillMaskPipeline(Pipeline):
 
     def __call__(self, texts: str | Iterable[str], **options: Any) -> Any:
         """The result of `stream` for one text, or a list of results for several."""
-        if isinstance(texts, str):
-            return list(self.stream([texts], **options))[0]  # noqa: RUF015
-        return list(self.stream(texts, **options))
+        results = list(self.stream([texts] if isinstance(texts, str) else texts, **options))
+        return results[0] if isinstance(texts, str) else results
 
+    @takes_defaults
     def stream(
         self,
         texts: Iterable[str],
         *,
-        top_k: int = 5,
-        targets: str | Sequence[str] | None = None,
+        top_k: Size = 5,
+        targets: str | Sequence[str] | Set[str] | None = None,
         truncation: bool = False,
         max_length: int | None = None,
         progress: bool | None = None,
@@ -55,20 +58,18 @@ class FillMaskPipeline(Pipeline):
             progress: whether to draw a bar; by default on a terminal, if the job takes a while.
         """
         if self.tokenizer.mask_token_id is None:
-            raise UserError("The model's tokenizer has no mask token.")
-        if not isinstance(top_k, int | np.integer) or top_k < 1:
-            raise UserError(f"top_k must be a whole number from 1 up, not {top_k!r}.")
+            raise UserError("The tokenizer has no mask token: set mask_token in its config.")
         choices = None if targets is None else self._target_ids(targets)
-        top_k = min(int(top_k), self.model.config.vocab_size if choices is None else len(choices))
+        top_k = min(top_k, self.model.config.vocab_size if choices is None else len(choices))
         launch = functools.partial(self._launch, top_k=top_k, choices=choices)
         job = Job(launch, self._limit(max_length), truncation, check=self._check_mask)
         return self._run(texts, job, progress)
 
-    def _check_mask(self, ids: list[int], number: int) -> None:
+    def _check_mask(self, ids: list[int], place: str) -> None:
         if self.tokenizer.mask_token_id not in ids:
-            raise UserError(f"Text {number} has no {self.tokenizer.mask_token} to fill.")
+            raise UserError(f"{place} has no {self.tokenizer.mask_token} to fill.")
 
-    def _target_ids(self, targets: str | Sequence[str]) -> np.ndarray:
+    def _target_ids(self, targets: str | Iterable[str]) -> np.ndarray:
         ids = set()
         for target in [targets] if isinstance(targets, str) else targets:
             pieces = self.tokenizer.encode(target, add_special_tokens=False)
@@ -98,7 +99,9 @@ class FillMaskPipeline(Pipeline):
             ranked = (
                 guesses
                 for scores, tokens in best
-                for guesses in zip(to_host(scores).tolist(), to_host(tokens).tolist(), strict=True)
+                for guesses in zip(
+                    finite(to_host(scores)).tolist(), to_host(tokens).tolist(), strict=True
+                )
             )
             for at in batch.places:
                 yield self._result(batch.input_ids[at.row, at.start : at.stop], ranked)

@@ -1,6 +1,8 @@
 """Packs texts into batches of a few fixed shapes, with next to no padding."""
 
 import bisect
+import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,7 +11,8 @@ import numpy as np
 from flaxmodels.buckets import bucket_length, power_of_two
 
 # Shorter rows pack passages badly, and longer ones cost where attention cannot skip other texts.
-_SHORTEST_ROW = 2048
+_USUAL_ROW = 2048
+_SHORTER_ROWS = (1280, 1536, 1792)
 # Bounds on the texts in a row, and so on the outputs that there are for each.
 _TOKENS_PER_SLOT = 4
 _MOST_SLOTS = 512
@@ -49,20 +52,58 @@ def pack(
         row_multiple: divides the number of rows, so that devices can share them.
         whole_job: whether no other texts come before or after these.
     """
-    waiting = _Waiting([len(text) for text in texts])
+    layouts = list(_layouts([len(text) for text in texts], batch_tokens, row_multiple))
     is_small = whole_job and sum(map(len, texts)) <= _SMALL_JOB_BATCHES * batch_tokens
+    if batch_tokens <= _USUAL_ROW * row_multiple:
+        _shorten_rows(layouts, batch_tokens)
+    if is_small and layouts:
+        last = layouts[-1]
+        needed_rows = power_of_two(last.places[-1].row // row_multiple + 1) * row_multiple
+        last.rows, last.length = (
+            min(last.rows, needed_rows),
+            min(last.length, bucket_length(last.used)),
+        )
+    return (_batch(texts, layout) for layout in layouts)
+
+
+@dataclasses.dataclass
+class _Layout:
+    places: list[Place]
+    rows: int
+    length: int
+
+    @property
+    def used(self) -> int:
+        """The least length that has the tokens and the slots for these places."""
+        return max(max(at.stop, (at.slot + 1) * _TOKENS_PER_SLOT) for at in self.places)
+
+
+def _layouts(lengths: Sequence[int], batch_tokens: int, row_multiple: int) -> Iterator[_Layout]:
+    waiting = _Waiting(lengths)
     share = max(batch_tokens // row_multiple, 1)
     while waiting:
-        length = max(power_of_two(waiting.longest), min(_SHORTEST_ROW, bucket_length(share)))
+        length = max(power_of_two(waiting.longest), min(_USUAL_ROW, bucket_length(share)))
         if length > share:
             length = bucket_length(max(waiting.longest, share))
         rows = max(share // length, 1) * row_multiple
-        places = [place for row in range(rows) for place in _fill_row(waiting, row, length)]
-        if is_small and not waiting:
-            rows = min(rows, power_of_two(places[-1].row // row_multiple + 1) * row_multiple)
-            used = (max(place.stop, (place.slot + 1) * _TOKENS_PER_SLOT) for place in places)
-            length = bucket_length(max(used))
-        yield _batch(texts, places, rows, length)
+        filled = itertools.takewhile(lambda _: waiting, range(rows))
+        yield _Layout(
+            [at for row in filled for at in _fill_row(waiting, row, length)], rows, length
+        )
+
+
+def _shorten_rows(layouts: list[_Layout], batch_tokens: int) -> None:
+    """Texts of over a third of a row fill it badly. Such batches get a shorter shape.
+
+    With a row for each device, as on a CPU, compiling a shape costs about as much as running a
+    batch, so a shape must save that many tokens.
+    """
+    usual = [(each, each.used) for each in layouts if each.length == _USUAL_ROW]
+    for length in _SHORTER_ROWS:
+        fitting = [each for each, used in usual if used <= length < each.length]
+        if sum(each.rows * (each.length - length) for each in fitting) >= batch_tokens:
+            for each in fitting:
+                each.length = length
 
 
 class _Waiting:
@@ -103,9 +144,9 @@ def _fill_row(waiting: _Waiting, row: int, length: int) -> Iterator[Place]:
         start += size
 
 
-def _batch(texts: Sequence[Sequence[int]], places: list[Place], rows: int, length: int) -> Batch:
-    input_ids, segment_ids = np.zeros((2, rows, length), np.int32)
-    for text, row, slot, start, stop in places:
+def _batch(texts: Sequence[Sequence[int]], layout: _Layout) -> Batch:
+    input_ids, segment_ids = np.zeros((2, layout.rows, layout.length), np.int32)
+    for text, row, slot, start, stop in layout.places:
         input_ids[row, start:stop] = texts[text]
         segment_ids[row, start:stop] = slot + 1
-    return Batch(input_ids, segment_ids, places)
+    return Batch(input_ids, segment_ids, layout.places)

@@ -5,11 +5,11 @@ import numpy as np
 from flaxmodels.configs.errors import UserError
 
 
-def finite(logits: np.ndarray) -> np.ndarray:
-    """Refuses NaN, of which argmax would make the first class."""
-    if not np.isfinite(logits).all():
-        raise UserError("The model gives NaN or infinite logits: check its weights and its dtype.")
-    return logits
+def finite(values: np.ndarray) -> np.ndarray:
+    """Refuses NaN, of which argmax would make the first class, and which JSON cannot hold."""
+    if not np.isfinite(values).all():
+        raise UserError("The model gives NaN or infinity: check its weights, and avoid float16.")
+    return values
 
 
 def log_softmax(logits: np.ndarray, axis: int = -1) -> np.ndarray:

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from flaxmodels.configs.errors import UserError
+from flaxmodels.configs.fields import Size
 from flaxmodels.pipelines.base import Encoded, Pipeline, as_text, token_logits
+from flaxmodels.pipelines.keywords import takes_defaults
 from flaxmodels.pipelines.probabilities import log_softmax
 from flaxmodels.targets import answers
 from flaxmodels.targets.windows import Window, settled_stride
@@ -19,6 +21,7 @@ Input = Mapping[str, str] | tuple[str, str]
 
 class QuestionAnsweringPipeline(Pipeline):
     head = "question-answering"
+    noun = "Question"
 
     def __call__(
         self,
@@ -42,12 +45,13 @@ class QuestionAnsweringPipeline(Pipeline):
         results = list(self.stream(inputs, **options))
         return results[0] if is_one else results
 
+    @takes_defaults
     def stream(
         self,
         inputs: Iterable[Input],
         *,
-        top_k: int = 1,
-        max_answer_len: int = answers.LONGEST_ANSWER,
+        top_k: Size = 1,
+        max_answer_len: Size = answers.LONGEST_ANSWER,
         handle_impossible_answer: bool = False,
         align_to_words: bool = True,
         max_seq_len: int | None = None,
@@ -66,9 +70,6 @@ class QuestionAnsweringPipeline(Pipeline):
             doc_stride: the tokens that two windows share.
             progress: whether to draw a bar; by default on a terminal, if the job takes a while.
         """
-        for name, value in (("top_k", top_k), ("max_answer_len", max_answer_len)):
-            if not isinstance(value, int) or value < 1:
-                raise UserError(f"{name} must be at least 1, not {value!r}.")
         longest = min(max_answer_len, self._limit(max_seq_len, answers.USUAL_LENGTH))
 
         def result(passage: answers.Passage, logits: list[np.ndarray]) -> Any:
@@ -99,9 +100,8 @@ class QuestionAnsweringPipeline(Pipeline):
         limit = self._limit(max_seq_len, answers.USUAL_LENGTH)
         stride = settled_stride(doc_stride, limit)
 
-        def tokenize(pairs: list[tuple[str, str]], first: int) -> list[Encoded]:
-            names = [f"Question {first + number + 1}" for number in range(len(pairs))]
-            found = answers.passages(self.tokenizer, pairs, names, limit, stride)
+        def tokenize(pairs: list[tuple[str, str]], places: list[str]) -> list[Encoded]:
+            found = answers.passages(self.tokenizer, pairs, places, limit, stride)
             return [Encoded([window.ids for window in each.windows], each) for each in found]
 
         launch = functools.partial(token_logits, self)
@@ -113,7 +113,7 @@ def _question_and_context(item: Any, name: str) -> tuple[str, str]:
         item = item["question"], item["context"]
     if not (isinstance(item, tuple | list) and len(item) == 2):
         raise UserError(f"{name} must have a question and a context.")
-    return as_text(item[0], f"{name}'s question"), as_text(item[1], f"{name}'s context")
+    return as_text(item[0], f"{name}: the question"), as_text(item[1], f"{name}: the context")
 
 
 def _log_probabilities(window: Window, logits: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ from flaxmodels.inference import jit_inference
 from flaxmodels.loading.loaded_model import to_host
 from flaxmodels.models import Model
 from flaxmodels.pipelines.base import Job, Pipeline, as_text
+from flaxmodels.pipelines.keywords import takes_defaults
 from flaxmodels.pipelines.packing import Batch, slots
 from flaxmodels.pipelines.probabilities import finite, sigmoid, softmax
 from flaxmodels.targets.classes import MULTIPLE, REGRESSION
@@ -35,6 +36,7 @@ class TextClassificationPipeline(Pipeline):
         results = list(self.stream([inputs], **options))
         return results if isinstance(inputs, str) and "top_k" not in options else results[0]
 
+    @takes_defaults
     def stream(
         self,
         inputs: Iterable[Input],
@@ -55,7 +57,7 @@ class TextClassificationPipeline(Pipeline):
             max_length: a limit below the model's own.
             progress: whether to draw a bar; by default on a terminal, if the job takes a while.
         """
-        if top_k not in ("best", None) and not (isinstance(top_k, int) and top_k > 0):
+        if isinstance(top_k, int) and top_k < 1:
             raise UserError(f"top_k must be at least 1, or None for all labels, not {top_k!r}.")
         function = (function_to_apply or self._usual_function()).lower()
         check_choice("function_to_apply", function, _FUNCTIONS)

@@ -2,16 +2,23 @@
 
 import functools
 import itertools
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from typing import Any
+from typing import Any, TypeGuard
 
 from flaxmodels.configs.errors import UserError
 from flaxmodels.generation import api
-from flaxmodels.generation.prompts import Message, chat_ids, is_reply, text_ids
-from flaxmodels.generation.settings import SETTINGS
+from flaxmodels.generation.prompts import chat_ids, is_reply, text_ids
+from flaxmodels.generation.settings import SETTINGS, GenerationConfig
 from flaxmodels.loading import LoadedModel
-from flaxmodels.pipelines.base import Pipeline
+from flaxmodels.loading.inputs import max_length
+from flaxmodels.pipelines.base import Pipeline, as_text
+from flaxmodels.pipelines.keywords import takes_defaults
 from flaxmodels.pipelines.progress import progress_bar
+from flaxmodels.pipelines.streams import placed
+from flaxmodels.tokenizer.chat import Message
+
+logger = logging.getLogger(__name__)
 
 Prompt = str | Sequence[Message]
 
@@ -21,6 +28,7 @@ class TextGenerationPipeline(Pipeline):
 
     head = "causal-lm"
     more_keywords = SETTINGS
+    noun = "Prompt"
 
     def __init__(self, model: LoadedModel, batch_tokens: int | None = None) -> None:
         if batch_tokens is not None:
@@ -33,14 +41,17 @@ class TextGenerationPipeline(Pipeline):
         The options are those of `stream`.
         """
         if isinstance(prompts, str) or _is_chat(prompts):
-            return next(self.stream([prompts], **options))  # type: ignore[list-item]
+            (result,) = self.stream([prompts], **options)
+            return result
         return list(self.stream(prompts, **options))  # type: ignore[arg-type]
 
+    @takes_defaults
     def stream(
         self,
         prompts: Iterable[Prompt],
         *,
         return_full_text: bool = True,
+        truncation: bool | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template: str | None = None,
         batch_size: int | None = None,
@@ -52,53 +63,76 @@ class TextGenerationPipeline(Pipeline):
         Args:
             prompts: any number of them. A chat that ends with a reply has that reply continued.
             return_full_text: whether a result is the prompt with what follows, or only the latter.
+            truncation: whether to cut a text, with a warning, to `max_length` and to leave room in
+                the context for the new tokens. A chat is never cut.
             tools: JSON schemas, for the chat template.
             chat_template: in place of the tokenizer's.
             batch_size: rows that run together; by default what suits the platform and the cache.
             progress: shows a bar; by default only for a long job in a terminal.
             **given: the fields of `GenerationConfig`.
         """
-        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-            raise UserError(f"Expected prompts, such as a list, not a {type(prompts).__name__}.")
         total = len(prompts) if isinstance(prompts, Sized) else None
         settings = functools.cache(
             lambda chat: api.text_settings(self.model, chat, chat_template, **given)
         )
         count = settings(False).num_return_sequences
-        prompts, ahead = itertools.tee(prompts)
+        room = self._room(settings(False), given) if truncation else None
+        items, ahead = itertools.tee(placed(prompts, self.noun))
+        for_template = {"tools": tools, "chat_template": chat_template}
         requests = (
-            (
-                self._ids(each, tools=tools, chat_template=chat_template),
-                settings(not isinstance(each, str)),
-            )
-            for each in ahead
+            (place, self._ids(each, place, room, for_template), settings(not isinstance(each, str)))
+            for each, place in ahead
         )
         completions = api.completions(self.model, requests, batch_size)
         with progress_bar(total, progress) as advance:
-            for prompt in prompts:
+            for prompt, _ in items:
                 texts = [each.text for each in itertools.islice(completions, count)]
                 texts = [_joined(prompt, text) if return_full_text else text for text in texts]
                 advance(1)
                 yield [{"generated_text": text} for text in texts]
 
-    def stream_text(self, prompt: Prompt, **given: Any) -> Iterator[str]:
-        """What follows one prompt, in pieces as it is made."""
-        usable = self.defaults.keys() & {*SETTINGS, "tools", "chat_template"}
-        given = {name: self.defaults[name] for name in usable} | given
-        tools, template = given.pop("tools", None), given.pop("chat_template", None)
-        settings = api.text_settings(self.model, not isinstance(prompt, str), template, **given)
-        ids = self._ids(prompt, tools=tools, chat_template=template)
+    @takes_defaults
+    def stream_text(
+        self,
+        prompt: Prompt,
+        *,
+        truncation: bool | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template: str | None = None,
+        **given: Any,
+    ) -> Iterator[str]:
+        """What follows one prompt, in pieces as it is made. The keywords are as in `stream`."""
+        settings = api.text_settings(
+            self.model, not isinstance(prompt, str), chat_template, **given
+        )
+        room = self._room(settings, given) if truncation else None
+        ids = self._ids(
+            prompt, "The prompt", room, {"tools": tools, "chat_template": chat_template}
+        )
         return api.stream_with(self.model, ids, settings)
 
-    def _ids(self, prompt: Prompt, **for_template: Any) -> list[int]:
-        if isinstance(prompt, str):
-            return text_ids(self.tokenizer, prompt)
-        if not _is_chat(prompt):
+    def _room(self, settings: GenerationConfig, given: Mapping[str, Any]) -> int:
+        """What truncation leaves of a text. The new tokens take at most half of the context."""
+        limit = max_length(self.model.config)
+        room = limit - min(settings.max_new_tokens or api.NEW_TEXT_TOKENS, limit // 2)
+        # A checkpoint's max_length is for generating, and only a call's cuts prompts too.
+        return min(room, settings.max_length or room) if given.get("max_length") else room
+
+    def _ids(
+        self, prompt: Prompt, place: str, room: int | None, for_template: Mapping[str, Any]
+    ) -> list[int]:
+        if _is_chat(prompt):
+            return chat_ids(self.tokenizer, prompt, **for_template)
+        if not isinstance(prompt, str):
             raise UserError(f"A prompt is a text or a list of messages, not {prompt!r:.60}.")
-        return chat_ids(self.tokenizer, prompt, **for_template)
+        ids = text_ids(self.tokenizer, as_text(prompt, place))
+        if room is None or len(ids) <= room:
+            return ids
+        logger.warning(f"{place} has {len(ids)} tokens and is cut to {room}.")
+        return self.tokenizer.truncated(prompt, ids, room)
 
 
-def _is_chat(prompt: object) -> bool:
+def _is_chat(prompt: object) -> TypeGuard[Sequence[Message]]:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from flaxmodels.configs.errors import UserError, check_choice
 from flaxmodels.pipelines.base import Encoded, Pipeline, as_text, token_logits
 from flaxmodels.pipelines.entities import STRATEGIES, TaggedText
+from flaxmodels.pipelines.keywords import takes_defaults
 from flaxmodels.pipelines.probabilities import softmax
 from flaxmodels.targets.windows import settled_stride, stitched, windows
 from flaxmodels.targets.words import OUTSIDE
@@ -31,12 +32,13 @@ class TokenClassificationPipeline(Pipeline):
             inputs = [inputs]
         return list(self.stream(inputs, **options))
 
+    @takes_defaults
     def stream(
         self,
         inputs: Iterable[Input],
         *,
         aggregation_strategy: str | None = "none",
-        ignore_labels: Collection[str] | None = None,
+        ignore_labels: str | Sequence[str] | Set[str] | None = None,
         is_split_into_words: bool = False,
         max_length: int | None = None,
         stride: int | None = None,
@@ -56,7 +58,8 @@ class TokenClassificationPipeline(Pipeline):
         """
         strategy = (aggregation_strategy or "none").lower()
         check_choice("aggregation_strategy", strategy, STRATEGIES)
-        ignored = [OUTSIDE] if ignore_labels is None else ignore_labels
+        ignored = OUTSIDE if ignore_labels is None else ignore_labels
+        ignored = {ignored} if isinstance(ignored, str) else set(ignored)
         names = [str(name) for name in self.model.config.id2label.values()]
 
         def result(item: Input, tokens: Tokens, logits: np.ndarray) -> list[dict[str, Any]]:
@@ -83,7 +86,7 @@ class TokenClassificationPipeline(Pipeline):
         overlap = settled_stride(stride, limit)
         locate: Any = self.tokenizer.locate_words if is_split_into_words else self.tokenizer.locate
 
-        def tokenize(items: list[Input], first: int) -> list[Encoded]:
+        def tokenize(items: list[Input], places: list[str]) -> list[Encoded]:
             encoded = []
             for item, tokens in zip(items, locate(items), strict=True):
                 parts = windows(tokens.ids, frame, limit, overlap)
@@ -101,4 +104,4 @@ class TokenClassificationPipeline(Pipeline):
 def _as_words(item: Any, name: str) -> list[str]:
     if not isinstance(item, list | tuple):
         raise UserError(f"{name} must be a list of words, not {type(item).__name__}.")
-    return [as_text(word, f"{name}'s word") for word in item]
+    return [as_text(word, f"{name}: a word") for word in item]

@@ -1,16 +1,18 @@
 """Answers as spans of tokens: the rows of a question, their targets, and the likeliest spans."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from flaxmodels.configs.errors import UserError
-from flaxmodels.readers import Question
 from flaxmodels.targets.windows import Window, windows
 from flaxmodels.targets.words import trimmed
 from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.tokenizer.frames import Frame
+
+if TYPE_CHECKING:  # The pipelines start sooner without the readers.
+    from flaxmodels.readers import Question
 
 # As in BERT's recipe for SQuAD.
 USUAL_LENGTH, LONGEST_ANSWER = 384, 30
@@ -59,7 +61,7 @@ def passages(
         yield Passage(context, offsets, windows(ids, frame, limit, stride))
 
 
-def answer_positions(question: Question, passage: Passage) -> list[tuple[int, int]]:
+def answer_positions(question: "Question", passage: Passage) -> list[tuple[int, int]]:
     """In each window, the first and last position of the first answer, if all of it is there."""
     absent = NO_ANSWER, NO_ANSWER
     if not question.answers:
@@ -126,7 +128,7 @@ def _descending(values: np.ndarray) -> Iterator[int]:
         yield from np.argsort(-values, kind="stable")[1:].tolist()
 
 
-def _characters(question: Question) -> tuple[int, int]:
+def _characters(question: "Question") -> tuple[int, int]:
     """Where the first answer is: its occurrence nearest to the offset that the file gives."""
     (text, given), context = question.answers[0], question.context
     near = max(given or 0, 0)

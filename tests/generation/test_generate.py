@@ -206,6 +206,8 @@ def test_dynamic_rope_goes_by_the_whole_prompt(saved, monkeypatch):
         ({"stop_strings": [""]}, "stop_strings"),
         ({"max_length": 20}, "Pass max_new_tokens"),
         ({"num_return_sequences": 2}, "do_sample"),
+        ({"num_return_sequences": 10**12, "do_sample": True}, "num_return_sequences"),
+        ({"temperature": float("nan")}, "temperature"),
         ({"input_ids": [[7, 35]]}, "outside 0 to 34"),
         ({"input_ids": [[7], [0]]}, "Prompt 2 has no tokens"),
         ({"input_ids": [[7] * 8192]}, "no room"),

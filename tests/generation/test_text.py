@@ -1,5 +1,6 @@
 """Streams, prompts, the pipeline, chats, and the two commands."""
 
+import dataclasses
 import io
 import json
 
@@ -104,6 +105,22 @@ def test_bad_prompts_are_named(prompts, message, m):
         fm.pipeline("text-generation", m)(prompts)
 
 
+def test_truncation_cuts_a_text_to_max_length_and_says_so(m, caplog):
+    pipe = fm.pipeline("text-generation", m, max_new_tokens=10, return_full_text=False)
+    ported = {"truncation": True, "max_length": 6, "clean_up_tokenization_spaces": True}
+    assert pipe("Hello there", **ported) == pipe("Hello") != pipe("Hello there")
+    assert "Prompt 1 has 12 tokens and is cut to 6" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "content", [b"", b'{"top_k": ', b"[]", b'{"top_k": "a"}', b"[" * 10**5], ids=len
+)
+def test_a_damaged_generation_config_is_named(m, content):
+    damaged = dataclasses.replace(m, files={"generation_config.json": content})
+    with pytest.raises(fm.UserError, match=r"generation_config\.json is damaged"):
+        fm.Chat(damaged)
+
+
 def test_a_chat_reuses_its_cache_and_replies_as_if_it_did_not(m, monkeypatch):
     monkeypatch.setattr(chat_module, "_FIRST_CAPACITY", 256)
     chat, pipe = fm.Chat(m, **LONG), fm.pipeline("text-generation", m, **LONG)
@@ -187,7 +204,7 @@ def test_the_commands(m, saved, capsys, monkeypatch, tmp_path):
     for arguments, message in [
         (["chat", saved[0], "--system", "be kind"], "System role not supported"),
         (["generate", "no model", "a", "--top-p", 2], "top_p"),
-        (["generate", saved[0]], "Give texts"),
+        (["generate", saved[0], "a", "-f", file], "Give texts"),
     ]:
         code, _, err = run_command(capsys, *arguments)
         assert code == 2 and message in err

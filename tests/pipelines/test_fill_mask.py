@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import flaxmodels as fm
+from flaxmodels.pipelines import Placed
 from flaxmodels.sharding import make_mesh
 from tests.checkpoints import (
     assert_same_guesses,
@@ -100,8 +101,13 @@ def test_a_text_is_cut_only_on_request_and_never_in_silence(caplog):
         (["[MASK]", None], {}, "Text 2 must be a string"),
         (["[MASK]", "\ud800"], {}, "Text 2 is not valid Unicode"),
         (7, {}, "Expected texts"),
-        ("[MASK]", {"truncation": "do_not_truncate"}, "truncation must be"),
+        ("[MASK]", {"truncation": "do_not_truncate"}, "truncation = .* boolean"),
         ("[MASK]", {"top_k": 0}, "top_k"),
+        ("[MASK]", {"topk": 1}, "Did you mean top_k"),
+        ("[MASK]", {"batch_size": 8}, "batch_tokens"),
+        ("[MASK]", {"max_length": float("nan")}, "max_length"),
+        ("[MASK]", {"targets": [7]}, "targets"),
+        ([Placed("none", "a.txt, line 7")], {}, r"a\.txt, line 7 has no"),
         ("[MASK]", {"targets": []}, "targets is empty"),
         ("[MASK]", {"targets": [""]}, "no token"),
         ("[MASK]", {"max_length": 10**6}, "max_length"),
@@ -120,3 +126,11 @@ def test_models_that_cannot_fill_masks(tmp_path):
         fm.pipeline("fill-mask", tiny_loaded(vocab_size=8))("z [MASK]")
     with pytest.raises(fm.UserError, match="task must be one of"):
         fm.pipeline("fill", tmp_path)
+
+
+@pytest.mark.parametrize("task", ["fill-mask", "embedding", "feature-extraction"])
+def test_nan_is_no_result(task):
+    m = tiny_loaded(num_hidden_layers=1)
+    m.params["model"]["norm"]["scale"] *= np.nan
+    with pytest.raises(fm.UserError, match="NaN"):
+        fm.pipeline(task, m)("a [MASK]")

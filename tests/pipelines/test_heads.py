@@ -183,7 +183,7 @@ def test_bad_input_is_named(task, inputs, options, message):
 def test_nan_is_no_class(request, task, name):
     model = fm.load(request.getfixturevalue(name))
     broken = fm.LoadedModel(model.model, jax.tree.map(lambda x: x * np.nan, model.params))
-    with pytest.raises(fm.UserError, match="NaN or infinite logits"):
+    with pytest.raises(fm.UserError, match="NaN or infinity"):
         fm.pipeline(task, broken, tokenizer=model.tokenizer)(TEXTS)
 
 

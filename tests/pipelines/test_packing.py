@@ -34,3 +34,14 @@ def test_one_shape_and_little_padding(typical, spread, padding):
     batches = [batch.input_ids for batch in pack([[1] * n for n in lengths], 2048)]
     assert len({batch.shape for batch in batches}) == 1
     assert sum(batch.size for batch in batches) < (1 + padding) * lengths.sum()
+
+
+@pytest.mark.parametrize(("length", "count"), [(1100, 3), (700, 40), (1500, 9), (1100, 100)])
+def test_texts_that_fill_a_row_badly_get_one_shorter_shape(length, count):
+    batches = [batch.input_ids for batch in pack([[1] * length] * count, 2048)]
+    assert len({batch.shape for batch in batches}) == 1
+    assert sum(batch.size for batch in batches) < 1.2 * length * count
+
+
+def test_a_huge_batch_is_no_larger_than_its_texts():
+    assert [batch.input_ids.shape for batch in pack([[1] * 9], 10**12)] == [(1, 16)]
