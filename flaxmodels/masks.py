@@ -12,10 +12,12 @@ import numpy as np
 
 from flaxmodels.attention.spec import Tokens, Window, visible
 from flaxmodels.configs import config_from_dict
-from flaxmodels.configs.errors import UserError
-from flaxmodels.convert.folders import CONFIG, open_folder
+from flaxmodels.configs.errors import UserError, check_choice
+from flaxmodels.convert.folders import CONFIG, HUB_OPTIONS, open_folder
+from flaxmodels.loading.adapter import with_base
 from flaxmodels.loading.inputs import max_length
 from flaxmodels.tokenizer import Tokenizer
+from flaxmodels.tokenizer.inputs import check_text
 
 logger = logging.getLogger(__name__)
 
@@ -41,9 +43,18 @@ class Mask:
         return np.asarray(_shares(len(self.tokens), self.tokens_per_cell(most_cells), self.window))
 
 
-def attention_masks(model: str | os.PathLike[str], text: str, **hub_options: Any) -> list[Mask]:
-    """The mask of each type of layer, for a text. No weights are read."""
-    folder = open_folder(model, **hub_options)
+def attention_masks(
+    model: str | os.PathLike[str],
+    text: str,
+    *,
+    base: str | os.PathLike[str] | None = None,
+    **hub_options: Any,
+) -> list[Mask]:
+    """The mask of each type of layer, for a text. Keywords are `load`'s; no weights are loaded."""
+    for name in hub_options:
+        check_choice("An option of attention_masks", name, ("base", *HUB_OPTIONS))
+    check_text(text, "The text")
+    folder = with_base(open_folder(model, **hub_options), base, hub_options)
     config = config_from_dict(folder.read_json(CONFIG))
     if folder.has("tokenizer.json"):
         tokenizer = Tokenizer.from_folder(folder)

@@ -8,7 +8,7 @@ from PIL import Image
 
 import flaxmodels as fm
 from flaxmodels.masks import Mask
-from tests.checkpoints import run_command, tiny_tokenizer
+from tests.checkpoints import run_command, tiny_tokenizer, torch_folder
 from tests.helpers import DECODERS, FAMILIES, tiny_settings, tiny_torch_model
 
 TEXT = "the sky is blue " * 4
@@ -71,3 +71,12 @@ def test_the_image_shows_the_band_and_replaces_nothing(tmp_path, capsys):
     for wrong, cause in [(path, "exists"), ("mask.txt", ".png"), (path / "a.png", "Cannot write")]:
         status, _, errors = run_command(capsys, *command, wrong)
         assert (status, cause in errors) == (2, True)
+
+
+def test_an_adapter_has_the_masks_of_its_base(tmp_path, capsys):
+    peft = pytest.importorskip("peft")
+    base, adapter = tmp_path / "base", tmp_path / "adapter"
+    model = torch_folder(base, "gemma2", "causal-lm")
+    peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(adapter)
+    expected = run_command(capsys, "show-mask", base, TEXT)
+    assert run_command(capsys, "show-mask", adapter, TEXT, "--base", base)[:2] == (0, expected[1])

@@ -1,5 +1,6 @@
 """The `flaxmodels` command. Its modules import JAX inside commands, so that help is instant."""
 
+import io
 import logging
 import os
 import sys
@@ -61,6 +62,8 @@ def _before_any_command(
     """Run, convert and train transformers with banded attention, in JAX."""
     _keep_compilations()
     _log_to_stderr()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a model's characters.
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def _keep_compilations() -> None:
@@ -87,9 +90,36 @@ def _log_to_stderr() -> None:
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a command and exits: with 2 for a user's mistake, with 1 if the system refuses."""
     try:
-        app(arguments, prog_name="flaxmodels")
-    except Exception as error:  # Naming UserError here would slow --help down.
-        if not isinstance(error, flaxmodels.UserError | OSError | ImportError):
+        try:
+            app(arguments, prog_name="flaxmodels")
+        finally:
+            _flush_output()
+    except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
+        sys.exit(1)
+    except Exception as error:
+        if (failure := _explained(error)) is None:
             raise
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, flaxmodels.UserError) else 1)
+        print(f"Error: {printable(failure[0])}", file=sys.stderr)
+        sys.exit(failure[1])
+
+
+def _flush_output() -> None:
+    """A failure here is reported like any other. At Python's exit it would be a traceback."""
+    try:
+        print(end="", flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
+
+
+def _explained(error: Exception) -> tuple[str, int] | None:
+    """The message and the exit status for an error, unless it is a fault of ours."""
+    message = str(error)
+    if isinstance(error, flaxmodels.UserError):
+        return message, 2
+    # JAX has no narrower types for these two.
+    if message.startswith("Unable to initialize backend"):
+        return f"{message.splitlines()[0]} Install JAX for that device, or unset JAX_PLATFORMS.", 2
+    if isinstance(error, MemoryError) or message.startswith("RESOURCE_EXHAUSTED"):
+        return f"Out of memory. Try a smaller batch, length or dtype. {message[:500]}".strip(), 1
+    return (message, 1) if isinstance(error, OSError | ImportError) else None

@@ -11,8 +11,9 @@ import typer
 
 import flaxmodels as fm
 from flaxmodels.cli import options
+from flaxmodels.cli.inputs import Inputs, rewritten
+from flaxmodels.cli.models import load_options
 from flaxmodels.cli.output import JsonFlag, print_json, print_json_list, printable
-from flaxmodels.cli.pipelines import File, Texts, _inputs
 
 logger = logging.getLogger(__name__)
 
@@ -40,10 +41,11 @@ _SETTINGS = {
 
 
 def generate(
-    context: typer.Context,
+    call: typer.Context,
     model: options.Model,
-    texts: Texts = None,
-    file: File = None,
+    texts: options.Texts = None,
+    file: options.File = None,
+    columns: options.TextColumns = None,
     as_chat: Annotated[
         bool, typer.Option("--chat", help="Reply to each text, as to a user's message.")
     ] = False,
@@ -59,10 +61,13 @@ def generate(
     repetition_penalty: Penalty = None,
     stop: Stop = None,
     seed: Seed = None,
-    batch_size: Annotated[int | None, typer.Option(help="Prompts that run together.")] = None,
+    batch_size: Annotated[
+        int | None, typer.Option(min=1, help="Prompts that run together.")
+    ] = None,
     dtype: options.Dtype = None,
     quantize: options.Quantize = None,
     revision: options.Revision = None,
+    base: options.Base = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Continue texts, or reply to them. One prompt's text is printed as it comes."""
@@ -73,11 +78,11 @@ def generate(
             raise fm.UserError("--messages takes the place of texts and --file.")
         prompts = [opening + _read_messages(messages)]
     else:
-        prompts = _inputs(texts, file)
+        prompts = Inputs(texts, file, columns).read()
         if as_chat or opening:
-            prompts = ([*opening, {"role": "user", "content": text}] for text in prompts)
-    settings = _settings(context)
-    pipe = fm.pipeline("text-generation", _load(model, dtype, quantize, revision))
+            prompts = rewritten(prompts, lambda text: [*opening, {"role": "user", "content": text}])
+    settings = _settings(call)
+    pipe = fm.pipeline("text-generation", model, **load_options(call.params, split=True))
     is_one = messages is not None or len(texts or ()) == 1
     if is_one and not as_json:
         return _print_pieces(pipe.stream_text(next(iter(prompts)), **settings))
@@ -91,7 +96,7 @@ def generate(
 
 
 def chat(
-    context: typer.Context,
+    call: typer.Context,
     model: options.Model,
     system: System = None,
     max_new_tokens: MaxNewTokens = None,
@@ -105,11 +110,13 @@ def chat(
     dtype: options.Dtype = None,
     quantize: options.Quantize = None,
     revision: options.Revision = None,
+    base: options.Base = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Talk to a model, a message to a line. /reset starts again; /exit or Ctrl-D ends."""
-    settings = _settings(context)
-    conversation = fm.Chat(_load(model, dtype, quantize, revision), system=system, **settings)
+    settings = _settings(call)
+    loaded = fm.load(model, **load_options(call.params, split=True))
+    conversation = fm.Chat(loaded, system=system, **settings)
     opening = list(conversation.messages)
     for line in _typed_lines():
         if line == "/exit":
@@ -155,11 +162,11 @@ def _typed_lines() -> Iterator[str]:
             yield line
 
 
-def _settings(context: typer.Context) -> dict[str, Any]:
+def _settings(call: typer.Context) -> dict[str, Any]:
     """The settings that were given, checked before a model is loaded."""
     from flaxmodels.generation.settings import SAMPLING, GenerationConfig
 
-    values = {name: context.params[parameter] for parameter, name in _SETTINGS.items()}
+    values = {name: call.params[parameter] for parameter, name in _SETTINGS.items()}
     given = {name: value for name, value in values.items() if value not in (None, (), [])}
     if given.keys() & SAMPLING:
         given.setdefault("do_sample", True)
@@ -167,26 +174,16 @@ def _settings(context: typer.Context) -> dict[str, Any]:
     return given
 
 
-def _load(model: str, dtype: str | None, quantize: str | None, revision: str | None) -> Any:
-    """The model, split over this machine's devices, so that a large one fits."""
-    import jax
-
-    from flaxmodels.sharding import make_mesh
-
-    devices = jax.local_devices()
-    mesh = make_mesh(tensor=len(devices), devices=devices) if len(devices) > 1 else None
-    return fm.load(model, dtype=dtype, quantize=quantize, revision=revision, mesh=mesh)
-
-
 def _read_messages(file: str) -> list[Any]:
     from flaxmodels.readers import read_lines
 
+    text = "\n".join(read_lines(file))
     try:
-        messages = json.loads("\n".join(read_lines(file)))
-    except json.JSONDecodeError as error:
-        raise fm.UserError(f"{file} is not valid JSON: {error}.") from error
+        messages = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise fm.UserError(f"{file} must hold one list of messages, in JSON: {error}.") from error
     messages = messages.get("messages") if isinstance(messages, dict) else messages
-    if not isinstance(messages, list) or not messages:
+    if not (isinstance(messages, list) and messages and isinstance(messages[0], dict)):
         raise fm.UserError(f'{file} must hold a list of {{"role": ..., "content": ...}} messages.')
     return messages
 

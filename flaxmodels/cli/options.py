@@ -14,3 +14,17 @@ Quantize = Annotated[str | None, typer.Option(help="Keep the weights in int8 or 
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier result.")]
 Attention = Annotated[str | None, typer.Option(help="The attention back end; by default auto.")]
+Base = Annotated[str | None, typer.Option(help="The model that a LoRA adapter is merged into.")]
+Texts = Annotated[
+    list[str] | None,
+    typer.Argument(help="The texts; by default the lines of a pipe.", metavar="[TEXT]..."),
+]
+File = Annotated[
+    str | None,
+    typer.Option("--file", "-f", help="Records, or a text on each line; - is standard input."),
+]
+TextColumns = Annotated[
+    list[str] | None,
+    typer.Option("--column", metavar="ROLE=NAME", help="Names a column, as text=body does."),
+]
+MaxLength = Annotated[int | None, typer.Option(min=1, help="The most tokens in a text.")]

@@ -1,6 +1,5 @@
 """`flaxmodels predict`."""
 
-import itertools
 from collections.abc import Iterable
 from typing import Annotated, Any
 
@@ -8,8 +7,9 @@ import typer
 
 import flaxmodels as fm
 from flaxmodels.cli import options
+from flaxmodels.cli.inputs import Inputs, rewritten
+from flaxmodels.cli.models import load_options
 from flaxmodels.cli.output import JsonFlag, print_json, print_json_list, printable
-from flaxmodels.cli.pipelines import MaxLength, Texts, _inputs, replicas
 
 _CLASSES, _ENTITIES, _ANSWERS = "text-classification", "token-classification", "question-answering"
 _TASKS = {"sequence-classification": _CLASSES, _ENTITIES: _ENTITIES, _ANSWERS: _ANSWERS}
@@ -32,16 +32,11 @@ _KEYWORDS = {
 
 
 def predict(
+    call: typer.Context,
     model: options.Model,
-    texts: Texts = None,
-    file: Annotated[
-        str | None,
-        typer.Option("--file", "-f", help="Records, or a text on each line; - is standard input."),
-    ] = None,
-    columns: Annotated[
-        list[str] | None,
-        typer.Option("--column", metavar="ROLE=NAME", help="Names a column. May be repeated."),
-    ] = None,
+    texts: options.Texts = None,
+    file: options.File = None,
+    columns: options.TextColumns = None,
     pair: Annotated[str | None, typer.Option(help="Classes: the second text of each pair.")] = None,
     context: Annotated[str | None, typer.Option(help="Answers: what the texts ask about.")] = None,
     top_k: Annotated[int | None, typer.Option(min=1, help="Classes or answers to list.")] = None,
@@ -52,24 +47,25 @@ def predict(
     allow_no_answer: Annotated[
         bool, typer.Option("--allow-no-answer", help="Answers: there may be none.")
     ] = False,
-    max_length: MaxLength = None,
-    stride: Annotated[int | None, typer.Option(help="Tokens that two windows share.")] = None,
+    max_length: options.MaxLength = None,
+    stride: Annotated[
+        int | None, typer.Option(min=0, help="Tokens that two windows share.")
+    ] = None,
     truncate: Annotated[
         bool, typer.Option("--truncate", help="Classes: cut a longer text, and say so.")
     ] = False,
     dtype: options.Dtype = None,
     quantize: options.Quantize = None,
     revision: options.Revision = None,
+    base: options.Base = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Classify texts, find their entities or answer questions: the model's head decides."""
-    has_records = file is not None and not texts and _holds_records(file)
-    if has_records and (pair or context):
+    """Find classes, entities or answers, by the model's head."""
+    source = Inputs(texts, file, columns)
+    if source.are_records and (pair or context):
         raise fm.UserError("Records bring their own second texts: name those with --column.")
-    if columns and not has_records:
-        raise fm.UserError("--column is for a --file of records: CSV, TSV, JSON or Parquet.")
-    lines = () if has_records else _inputs(texts, file)
-    loaded = fm.load(model, dtype=dtype, quantize=quantize, revision=revision, mesh=replicas())
+    lines = () if source.are_records else source.read()
+    loaded = fm.load(model, **load_options(call.params))
     if (task := _TASKS.get(loaded.head)) is None:
         raise fm.UserError(
             f"{model} is a {type(loaded.model).__name__}, with no head for classes, entities or "
@@ -86,24 +82,14 @@ def predict(
         "context": context,
     }
     settings = _settings(task, {name: value for name, value in given.items() if value is not None})
-    inputs = (
-        _records(task, str(file), columns) if has_records else _with(task, lines, pair, context)
-    )
+    inputs = _records(task, source) if source.are_records else _with(task, lines, pair, context)
     results = fm.pipeline(task, loaded).stream(inputs, **settings)
     if as_json:
-        return print_json(*results) if texts and len(texts) == 1 else print_json_list(results)
+        return print_json(*results) if source.is_one else print_json_list(results)
     for number, result in enumerate(results, 1):
         for each in result if isinstance(result, list) else [result]:
             print("\t".join([str(number), *_cells(each)]))
     return None
-
-
-def _holds_records(file: str) -> bool:
-    from flaxmodels import readers
-
-    return file != "-" and not all(
-        map(readers.is_plain_text, readers.source_files(file, split="test"))
-    )
 
 
 def _settings(task: str, given: dict[str, Any]) -> dict[str, Any]:
@@ -112,23 +98,18 @@ def _settings(task: str, given: dict[str, Any]) -> dict[str, Any]:
     return {_KEYWORDS[task][name]: value for name, value in given.items() if _KEYWORDS[task][name]}
 
 
-def _records(task: str, file: str, columns: list[str] | None) -> Iterable[Any]:
-    from flaxmodels import readers
+def _records(task: str, source: Inputs) -> Iterable[Any]:
     from flaxmodels.readers.examples import QUESTIONS, TEXTS
 
-    named = readers.parse_columns(columns)
-    if task == _ENTITIES:
-        return (each.text for each in readers.read_texts(file, split="test", columns=named))
-    layouts = TEXTS if task == _CLASSES else QUESTIONS
-    return readers.read_inputs(file, layouts, split="test", columns=named)
+    return source.read({_CLASSES: TEXTS, _ANSWERS: QUESTIONS}.get(task))
 
 
-def _with(task: str, texts: Iterable[str], pair: str | None, context: str | None) -> Iterable[Any]:
+def _with(task: str, texts: Iterable[Any], pair: str | None, context: str | None) -> Iterable[Any]:
     """The texts, each with the second one that they share, if there is one."""
     if task == _ANSWERS and context is None:
         raise fm.UserError("The model answers questions: give --context, or a --file of records.")
     second = pair if context is None else context
-    return texts if second is None else zip(texts, itertools.repeat(second))
+    return texts if second is None else rewritten(texts, lambda text: (text, second))
 
 
 def _cells(result: dict[str, Any]) -> list[str]:

@@ -1,6 +1,5 @@
 """`flaxmodels show-mask`."""
 
-import io
 import shutil
 from pathlib import Path
 from typing import Annotated
@@ -18,28 +17,24 @@ def show_mask(
     file: Annotated[Path | None, typer.Option(help="Read the text from this file.")] = None,
     image: Annotated[Path | None, typer.Option(help="Draw into this .png file.")] = None,
     revision: options.Revision = None,
+    base: options.Base = None,
     overwrite: options.Overwrite = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Draw which tokens see which, in local and global layers. Needs no weights."""
     from flaxmodels import mask_drawing
+    from flaxmodels.new_file import check_new_file, new_file
     from flaxmodels.readers import read_lines
 
     if (text is None) == (file is None):
         raise fm.UserError("Give either TEXT or --file.")
-    if image and image.suffix.lower() != ".png":
-        raise fm.UserError(f"The image is a PNG, so its name must end in .png, unlike {image}.")
-    if image and image.exists() and not overwrite:
-        raise fm.UserError(f"{image} exists. Give a new name, or replace it with --overwrite.")
-    whole = "\n".join(read_lines(file)) if file else text or ""
-    masks = fm.attention_masks(model, whole, revision=revision)
     if image:
-        encoded = io.BytesIO()
-        mask_drawing.as_image(masks).save(encoded, "png")
-        try:
-            image.write_bytes(encoded.getvalue())
-        except OSError as error:
-            raise fm.UserError(f"Cannot write {image}: {error.strerror}.") from error
+        check_new_file(image, ".png", overwrite)
+    whole = "\n".join(read_lines(file)) if file else text or ""
+    masks = fm.attention_masks(model, whole, base=base, revision=revision)
+    if image:
+        with new_file(image, ".png", overwrite) as png:
+            mask_drawing.as_image(masks).save(png, "png")
     if as_json:
         print_json([vars(mask) for mask in masks])
     elif image:

@@ -1,5 +1,6 @@
 """The command itself, and `convert`, `fill-mask` and `embed`."""
 
+import gzip
 import io
 import json
 import os
@@ -98,6 +99,35 @@ def test_embed(folder, tmp_path, capsys, monkeypatch):
     assert_close(np.mean(tokens, axis=1), expected[:1])
 
 
+def test_texts_come_from_a_pipe_or_from_records(folder, tmp_path, capsys, monkeypatch):
+    expected = run_command(capsys, "embed", folder, *TEXTS)[1]
+    lines = "\n".join(TEXTS).encode()
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(lines)))
+    (tmp_path / "a.txt.gz").write_bytes(gzip.compress(lines))
+    (tmp_path / "a.csv").write_text(f"id,note\n1,{TEXTS[0]}\n2,{TEXTS[1]}\n")
+    records = "--file", tmp_path / "a.csv", "--column", "text=note"
+    for source in ((), ("--file", tmp_path / "a.txt.gz"), records):
+        assert run_command(capsys, "embed", folder, *source)[1] == expected
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.csv"])
+def test_an_error_names_the_line_of_its_text(folder, tmp_path, capsys, name):
+    (tmp_path / name).write_text("text\n\n\n" + "b" * 20)
+    arguments = "embed", folder, "--file", tmp_path / name, "--max-length=9", "--no-truncate"
+    status, _, errors = run_command(capsys, *arguments)
+    assert (status, f"{name}, line 4 has 22 tokens" in errors) == (2, True)
+
+
+def test_a_closed_pipe_ends_a_command_in_silence():
+    reader, writer = os.pipe()
+    os.close(reader)
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONUNBUFFERED"}
+    with os.fdopen(writer, "wb") as output:
+        command = sys.executable, "-m", "flaxmodels", "--version"
+        result = subprocess.run(command, stdout=output, stderr=subprocess.PIPE, env=environment)
+    assert (result.returncode, result.stderr) == (1, b"")
+
+
 def test_convert_goes_to_the_other_format(folder, tmp_path, capsys):
     for source, format in ((folder, "orbax"), (tmp_path / "orbax", "transformers")):
         output = run_command(capsys, "convert", source, tmp_path / format, "--json")[1]
@@ -111,17 +141,25 @@ def test_convert_goes_to_the_other_format(folder, tmp_path, capsys):
     [
         (["fill-mask", "./absent", "[MASK]"], "./absent is neither"),
         (["fill-mask", "MODEL", "no mask"], "has no [MASK]"),
-        (["fill-mask", "MODEL"], "Give texts or --file"),
+        (["fill-mask", "MODEL"], "Standard input holds no text"),
         (["fill-mask", "MODEL", "[MASK]", "--top-k=0"], "--top-k"),
-        (["embed", "MODEL", "--file", "\x1b[2J[bold]"], r"Cannot read \x1b[2J[bold]"),
+        (["embed", "MODEL", "--file", "\x1b[2J[bold]"], r"no file at \x1b[2J[bold]"),
         (["embed", "MODEL", "--file", os.devnull], "holds no text"),
         (["embed", "MODEL", "a", "--out", "vectors.csv"], ".npy"),
+        (["embed", "MODEL", "a", "--out", "absent/vectors.npy"], "no folder absent"),
+        (["embed", "MODEL", "a", "--file", "-"], "only one of the two"),
+        (["embed", "MODEL", "a", "--column", "text=body"], "--file of records"),
+        (["generate", "MODEL", "a", "-n", "-1"], "max_new_tokens"),
+        (["generate", "MODEL", "--messages", os.devnull], "list of messages"),
+        (["chat", "MODEL"], "needs a causal-lm head"),
+        (["predict", "MODEL", "a"], "no head for classes"),
         (["embed", "MODEL", "a", "--dtype", "half"], "bfloat16"),
         (["convert", "MODEL", "MODEL"], "earlier save"),
         (["convert", "MODEL", "out", "--to", "onnx"], "orbax"),
     ],
 )
-def test_a_mistake_gives_a_message_and_status_2(folder, capsys, arguments, message):
+def test_a_mistake_gives_a_message_and_status_2(folder, capsys, monkeypatch, arguments, message):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO()))
     arguments = [folder if argument == "MODEL" else argument for argument in arguments]
     status, output, errors = run_command(capsys, *arguments)
     assert (status, output) == (2, "")

@@ -1,0 +1,105 @@
+"""A command's texts: its arguments, or a file's lines or records."""
+
+import dataclasses
+import itertools
+import logging
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import flaxmodels as fm
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass
+class Inputs:
+    """What TEXT, --file and --column give. Without the first two, it is standard input."""
+
+    texts: list[str] | None
+    file: str | None
+    columns: list[str] | None
+
+    def __post_init__(self) -> None:
+        if not self.texts and self.file is None and sys.stdin and not sys.stdin.isatty():
+            self.file = "-"
+        if bool(self.texts) == (self.file is not None):
+            raise fm.UserError("Give texts or --file, and only one of the two.")
+        if self.columns and not self.are_records:
+            raise fm.UserError("--column is for a --file of records: CSV, TSV, JSON or Parquet.")
+
+    @property
+    def is_one(self) -> bool:
+        return len(self.texts or ()) == 1
+
+    @property
+    def are_records(self) -> bool:
+        if self.file is None:
+            return False
+        from flaxmodels import readers
+
+        return not all(map(readers.is_plain_text, _files(self.file)))
+
+    def read(self, layouts: Sequence[Mapping[str, str]] | None = None) -> Iterable[Any]:
+        """Each input for a pipeline: a text, or under `layouts` a record's texts by role.
+
+        The first is read now, so that a bad file fails before a model is loaded.
+        """
+        if self.file is None:
+            return self.texts or []
+        found = self._records(self.file, layouts) if self.are_records else _filled_lines(self.file)
+        first = next(found)
+        from flaxmodels.pipelines import Placed
+
+        return itertools.starmap(Placed, itertools.chain([first], found))
+
+    def _records(
+        self, file: str, layouts: Sequence[Mapping[str, str]] | None
+    ) -> Iterator[tuple[Any, str]]:
+        from flaxmodels import readers
+        from flaxmodels.readers.examples import PROMPTS
+
+        named = readers.parse_columns(self.columns)
+        for texts, place in readers.read_inputs(
+            file, layouts or PROMPTS, split="test", columns=named
+        ):
+            yield texts if layouts else texts["text"], place
+
+
+def rewritten(inputs: Iterable[Any], rewrite: Callable[[str], Any]) -> Iterator[Any]:
+    """What `rewrite` makes of each text of `Inputs.read`, which keeps its place."""
+    return (
+        rewrite(x) if isinstance(x, str) else x._replace(input=rewrite(x.input)) for x in inputs
+    )
+
+
+def _files(file: str) -> list[Any]:
+    from etils import epath
+
+    from flaxmodels import readers
+
+    # `source_files` finds regular files only, and this may be a pipe.
+    is_one = file == "-" or (Path(file).exists() and not Path(file).is_dir())
+    return [epath.Path(file)] if is_one else readers.source_files(file, split="test")
+
+
+def _filled_lines(file: str) -> Iterator[tuple[str, str]]:
+    from flaxmodels.readers.records import file_lines
+
+    filled = blank = 0
+    for path in _files(file):
+        for number, line in enumerate(file_lines(path), 1):
+            if line.strip():
+                filled += 1
+                yield line, f"{_name(path)}, line {number}"
+            else:
+                blank += 1
+    if not filled:
+        raise fm.UserError(f"{_name(file)} holds no text. Give texts, or a --file of them.")
+    if blank:
+        logger.info(f"Blank lines skipped: {blank}.")
+
+
+def _name(file: object) -> str:
+    return "Standard input" if str(file) == "-" else str(file)
