@@ -10,7 +10,7 @@ PYTEST = .venv/bin/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
 # These compile for H100s, which takes the CUDA build of jax but no GPU.
 H100_TESTS = tests/attention/test_h100_compile.py tests/train/test_planning.py tests/generation/test_h100_compile.py
 
-.PHONY: demo gpu test test-all lint wheel-check
+.PHONY: benchmarks demo gpu test test-all lint wheel-check
 
 demo: .venv-demo/ready
 	PATH="$(CURDIR)/.venv-demo/bin:$$PATH" .ci/demo runs/demo
@@ -27,12 +27,16 @@ test-all: test .venv/peers .venv-cuda/ready
 gpu:
 	.ci/gpu "$(PYTHON)"
 
-# mypy does not follow setup.cfg's mapping of folders, so it reads an installed copy.
+benchmarks: .venv/peers
+	.venv/bin/python -m benchmarks $(ARGS)
+
+# Neither import-linter nor mypy follows setup.cfg's mapping of folders, so they read an installed copy.
 lint: .venv/ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	rm -rf build/lib build/typed
 	.venv/bin/python $(INSTALL) --no-deps --target build/typed .
+	cd build/typed && ../../.venv/bin/lint-imports --config ../../setup.cfg --no-cache
 	cd build/typed && ../../.venv/bin/mypy --config-file ../../setup.cfg \
 		--cache-dir ../../.mypy_cache --package flaxmodels
 
