@@ -30,13 +30,13 @@ gpu:
 benchmarks: .venv/peers
 	.venv/bin/python -m benchmarks $(ARGS)
 
-# Neither import-linter nor mypy follows setup.cfg's mapping of folders, so they read an installed copy.
+# import-linter and mypy do not follow setup.cfg's mapping of folders: they read an installed copy.
 lint: .venv/ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	rm -rf build/lib build/typed
 	.venv/bin/python $(INSTALL) --no-deps --target build/typed .
-	cd build/typed && ../../.venv/bin/lint-imports --config ../../setup.cfg --no-cache
+	cd build/typed && ../../.venv/bin/lint-imports --no-cache --no-logo ../../setup.cfg
 	cd build/typed && ../../.venv/bin/mypy --config-file ../../setup.cfg \
 		--cache-dir ../../.mypy_cache --package flaxmodels
 

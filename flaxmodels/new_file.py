@@ -1,7 +1,7 @@
 """A result in one file, which appears when it is whole and replaces another only on request."""
 
 import contextlib
-import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,12 +12,14 @@ from flaxmodels.configs.errors import UserError
 
 def check_new_file(path: Path, suffix: str, overwrite: bool) -> None:
     """Refuses what `new_file` would, so that a command can do that before its work."""
-    if path.suffix.lower() != suffix or path.is_dir():
-        raise UserError(f"Cannot write {path}: name a {suffix} file.")
-    if not path.parent.is_dir():
-        raise UserError(f"Cannot write {path}: there is no folder {path.parent}.")
-    if not os.access(path.parent, os.W_OK | os.X_OK):
-        raise UserError(f"Cannot write {path}: its folder is read-only. Name another.")
+    try:
+        if path.suffix.lower() != suffix or path.is_dir():
+            raise UserError(f"Cannot write {path}: name a {suffix} file.")
+        if not path.parent.is_dir():
+            raise UserError(f"Cannot write {path}: there is no folder {path.parent}.")
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Name another place.") from error
     if path.exists() and not overwrite:
         raise UserError(f"{path} exists. Give a new name, or replace it with --overwrite.")
 

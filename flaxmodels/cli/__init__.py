@@ -1,5 +1,7 @@
 """The `flaxmodels` command. Its modules import JAX inside commands, so that help is instant."""
 
+import atexit
+import gc
 import io
 import logging
 import os
@@ -70,7 +72,7 @@ def _keep_compilations() -> None:
     """Turns on JAX's persistent cache. JAX reads these on import; the user's own settings win."""
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(caches / "flaxmodels" / "jax"))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.01")
 
 
 class _StderrHandler(logging.Handler):
@@ -89,6 +91,8 @@ def _log_to_stderr() -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a command and exits: with 2 for a user's mistake, with 1 if the system refuses."""
+    if arguments is None:
+        _collect_less()
     try:
         try:
             app(arguments, prog_name="flaxmodels")
@@ -101,6 +105,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
             raise
         print(f"Error: {printable(failure[0])}", file=sys.stderr)
         sys.exit(failure[1])
+
+
+def _collect_less() -> None:
+    """JAX's modules are many objects, which Python would search for cycles often, and at exit."""
+    gc.set_threshold(10_000)
+    atexit.register(gc.freeze)
 
 
 def _flush_output() -> None:
@@ -119,7 +129,7 @@ def _explained(error: Exception) -> tuple[str, int] | None:
         return message, 2
     # JAX has no narrower types for these two.
     if message.startswith("Unable to initialize backend"):
-        return f"{message.splitlines()[0]} Install JAX for that device, or unset JAX_PLATFORMS.", 2
+        return message, 2
     if isinstance(error, MemoryError) or message.startswith("RESOURCE_EXHAUSTED"):
         return f"Out of memory. Try a smaller batch, length or dtype. {message[:500]}".strip(), 1
     return (message, 1) if isinstance(error, OSError | ImportError) else None

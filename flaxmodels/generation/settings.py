@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 Rows = Annotated[int, pydantic.Field(gt=0, le=2**16)]
 _Share = Annotated[float, pydantic.Field(ge=0, le=1)]
+_IN_FLOAT32 = pydantic.Field(le=1e38)
 _TokenId = Annotated[int, pydantic.Field(ge=-1, lt=2**31)]
 
 # transformers' settings that change the result and that we lack, each with its value for "off".
@@ -56,11 +57,11 @@ class GenerationConfig:
     max_length: Size | None = None
     min_new_tokens: Reach = 0
     do_sample: bool = False
-    temperature: NonNegative = 1.0
+    temperature: Annotated[NonNegative, _IN_FLOAT32] = 1.0
     top_k: Reach = 50
     top_p: _Share = 1.0
     min_p: _Share = 0.0
-    repetition_penalty: Positive = 1.0
+    repetition_penalty: Annotated[Positive, _IN_FLOAT32] = 1.0
     eos_token_id: tuple[_TokenId, ...] = ()
     pad_token_id: _TokenId | None = None
     stop_strings: tuple[Annotated[str, pydantic.Field(min_length=1)], ...] = ()

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 import charset_normalizer
-from etils import epath
 
 from flaxmodels.configs.errors import UserError
+from flaxmodels.convert.folders import as_path
 
 _BLOCK_BYTES = 4 << 20
 # The encodings in order of preference, and how garbled a text may look in each. Bytes are seldom
@@ -32,7 +32,7 @@ def read_lines(path: str | os.PathLike[str], to_end: bool = False) -> Iterator[s
 def opened(path: str | os.PathLike[str]) -> IO[Any]:
     """The file, open to read its bytes."""
     try:
-        return epath.Path(path).expanduser().open("rb")
+        return as_path(path).open("rb")
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror or 'No such file'}.") from error
 

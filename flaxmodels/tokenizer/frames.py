@@ -56,7 +56,10 @@ def kept_spans(lengths: Sequence[int], frame: Frame, cut: Truncation | None) -> 
         else:
             text = int(cut.strategy == "only_second")
             if text == len(kept) or (left := kept[text] - (sum(lengths) - room)) < 1:
-                raise UserError(f"Truncating {cut.strategy} cannot reach {cut.max_length} tokens.")
+                raise UserError(
+                    f"Truncating {cut.strategy} cannot reach {cut.max_length} tokens and keep any "
+                    "text. Allow a greater length."
+                )
             kept[text] = left
     from_left = cut is not None and cut.direction == "left"
     return [

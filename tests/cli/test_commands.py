@@ -147,6 +147,7 @@ def test_convert_goes_to_the_other_format(folder, tmp_path, capsys):
         (["embed", "MODEL", "--file", os.devnull], "holds no text"),
         (["embed", "MODEL", "a", "--out", "vectors.csv"], ".npy"),
         (["embed", "MODEL", "a", "--out", "absent/vectors.npy"], "no folder absent"),
+        (["embed", "MODEL", "a", "--out", "v" * 300 + ".npy"], "Cannot write"),
         (["embed", "MODEL", "a", "--file", "-"], "only one of the two"),
         (["embed", "MODEL", "a", "--column", "text=body"], "--file of records"),
         (["generate", "MODEL", "a", "-n", "-1"], "max_new_tokens"),
