@@ -4,26 +4,30 @@ import importlib
 
 from benchmarks.rows import Row
 
-# Modules of this package, each with `rows(device)`. They import jax and torch in contestants only.
+# Modules of this package, each with `rows()`, in the order in which they run: those with targets
+# first. They import jax and torch in contestants only.
 SUITES = (
+    "hardware",
     "attention",
     "inference",
-    "embedding",
-    "decoding",
-    "evaluation",
-    "loading",
     "training",
+    "decoding",
+    "loading",
     "language_models",
     "objectives",
-    "heads",
-    "loader",
+    "pipelines",
+    "evaluation",
+    "tokenizing",
+    "saving",
+    "runs",
+    "growth",
 )
 
 
-def all_rows(device: str) -> dict[str, Row]:
-    """Every row for "cpu" or "cuda", by its full name."""
+def all_rows() -> dict[str, Row]:
+    """Every row for the device, by its full name."""
     return {
         f"{suite}/{row.name}": row
         for suite in SUITES
-        for row in importlib.import_module(f"benchmarks.{suite}").rows(device)
+        for row in importlib.import_module(f"benchmarks.{suite}").rows()
     }

@@ -1,96 +1,111 @@
-"""Runs flaxmodels beside its peers on this machine's GPU or CPU, and checks that outputs agree."""
+"""Runs flaxmodels beside its peers on this machine's GPU or CPU, and prints one table.
+
+Each row's details go to standard error as they arrive.
+"""
 
 import argparse
+import contextlib
 import dataclasses
 import json
+import math
+import os
 import re
 import shutil
+import signal
 import sys
 import tempfile
+import time
 from pathlib import Path
-from typing import Any
 
-from benchmarks import all_rows, harness
-from benchmarks.rows import Row
+from benchmarks import SUITES, all_rows, harness, plot, setting, table
+from benchmarks.harness import Result
+from benchmarks.rows import Contestant, Row
 
 
-def main() -> int:
-    options = _parser().parse_args()
-    rows = _chosen(all_rows(options.device), options.patterns, options.skip)
-    if not rows:
-        print("No row matches: see `python -m benchmarks --list`.", file=sys.stderr)
-        return 2
-    if options.list:
-        for name, row in rows.items():
-            print(f"{name}: {', '.join(each.name for each in row.contestants)}")
-        return 0
-
-    failed = False
-    interpreters = {"jax": options.jax_python, "torch": options.torch_python}
+def main(arguments: list[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
     with tempfile.TemporaryDirectory() as scratch:
-        limits = max(options.parallel, 1), options.seconds, options.timeout
-        for results in harness.run(
-            rows, harness.Settings(options.device, interpreters, Path(scratch), *limits)
-        ):
-            print(
-                "\n".join(map(json.dumps, results)) if options.json else _table(results), flush=True
-            )
-            # A peer that cannot run in some setting is a result; wrong outputs are a failure.
-            failed |= any("error" in each and (each["ours"] or "rate" in each) for each in results)
-    return int(failed)
+        setting.settle(options.device, options.inputs or Path(scratch), options.quick)
+        options.all |= options.device == "cuda"
+        if not (rows := _chosen(all_rows(), options)):
+            print("No row matches: see `python -m benchmarks --list --all`.", file=sys.stderr)
+            return 2
+        if options.list:
+            for name, row in rows.items():
+                print(f"{name}: {', '.join(each.name for each in row.contestants)}")
+            return 0
+        file = options.results or Path(scratch, "results.jsonl")
+        is_sound = options.no_run or _run(rows, file, options)
+        results = _read(file)
+    print(table.markdown(results))
+    if options.plot:
+        plot.write(results, setting.usual_dtype(), options.plot)
+    return int(not is_sound)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    add = parser.add_argument
+    add, device = parser.add_argument, "cuda" if shutil.which("nvidia-smi") else "cpu"
     add("patterns", nargs="*", help="regular expressions on ROW/CONTESTANT; by default all run")
     add("--skip", action="append", default=[], metavar="PATTERN", help="leave these out")
+    add("--all", action="store_true", help="on a CPU, add the variants and the rows that take long")
+    add("--quick", action="store_true", help="use tiny models, to see that the rows run")
     add("--list", action="store_true", help="name the rows and contestants, and run nothing")
-    add(
-        "--device", choices=["cpu", "cuda"], default="cuda" if shutil.which("nvidia-smi") else "cpu"
-    )
-    add("--jax-python", default=sys.executable, metavar="PATH", help="runs the jax contestants")
-    add("--torch-python", default=sys.executable, metavar="PATH", help="runs the torch ones")
+    add("--device", choices=["cpu", "cuda"], default=device)
+    for framework in ("jax", "torch"):
+        about = {"metavar": "PATH", "help": f"runs the {framework} contestants"}
+        add(f"--{framework}-python", type=os.path.abspath, default=sys.executable, **about)
+    add("--results", type=Path, metavar="FILE", help="append each row; its last run counts")
+    add("--no-run", action="store_true", help="only print what --results holds")
+    add("--plot", type=Path, metavar="FILE", help="draw speed against length, as SVG")
+    add("--inputs", type=Path, metavar="FOLDER", help="keep the models and texts for another run")
     add("--parallel", type=int, default=1, help="how many contestants load and compile at once")
-    add("--seconds", type=float, default=5, help="how long each contestant is timed")
-    add("--timeout", type=float, default=1200, help="seconds each may take to load and compile")
-    add("--json", action="store_true", help="print a JSON line for each result")
+    add("--seconds", type=float, default=2, help="how long each contestant is timed")
+    add("--timeout", type=float, help="seconds for each to prepare, and again to be timed")
+    add("--minutes", type=float, default=math.inf, help="start no row after so long")
     return parser
 
 
-def _chosen(rows: dict[str, Row], patterns: list[str], skipped: list[str]) -> dict[str, Row]:
-    def is_chosen(name: str) -> bool:
-        wanted = not patterns or any(re.search(pattern, name) for pattern in patterns)
-        return wanted and not any(re.search(pattern, name) for pattern in skipped)
+def _chosen(rows: dict[str, Row], options: argparse.Namespace) -> dict[str, Row]:
+    def is_chosen(name: str, contestant: Contestant) -> bool:
+        def matches(patterns: list[str]) -> bool:
+            return any(re.search(pattern, f"{name}/{contestant.name}") for pattern in patterns)
+
+        is_offered = options.all or not (rows[name].extra or contestant.extra)
+        return is_offered and matches(options.patterns or [""]) and not matches(options.skip)
 
     return {
         name: dataclasses.replace(row, contestants=kept)
         for name, row in rows.items()
-        if (kept := [each for each in row.contestants if is_chosen(f"{name}/{each.name}")])
+        if (kept := [each for each in row.contestants if is_chosen(name, each)])
     }
 
 
-def _table(results: list[dict[str, Any]]) -> str:
-    unit = next((each["unit"] for each in results if "unit" in each), "work")
-    columns = {
-        f"{unit}/s": ("rate", 1, ",.0f"),
-        "× best peer": ("speedup", 1, ".2f"),
-        "ms a call": ("seconds", 1e3, ",.2f"),
-        "first call s": ("first_call", 1, ".1f"),
-        "peak GB": ("peak_bytes", 1e-9, ".2f"),
-        "difference": ("difference", 1, ".1e"),
-    }
-    lines = [f"{results[0]['row']:<40}" + "".join(f"{title:>13}" for title in columns)]
-    for result in results:
-        cells = [
-            "-" if result.get(key) is None else format(result[key] * factor, form)
-            for key, factor, form in columns.values()
-        ]
-        remark = f"FAILED: {result['error']}" if "error" in result else result["version"]
-        figures = "".join(f"{cell:>13}" for cell in cells)
-        lines.append(f"  {result['contestant']:<38}{figures}  {remark}")
-    return "\n".join(lines) + "\n"
+def _run(rows: dict[str, Row], file: Path, options: argparse.Namespace) -> bool:
+    """Whether all went well. A peer that cannot run is a result, but wrong outputs are a fault."""
+    interpreters = {"jax": options.jax_python, "torch": options.torch_python}
+    timeout = options.timeout or (1200 if options.all else 300)
+    settings = harness.Settings(interpreters, max(options.parallel, 1), options.seconds, timeout)
+    deadline, left, reports = time.monotonic() + 60 * options.minutes, dict(rows), []
+    with file.open("a") as lines, contextlib.closing(harness.run(rows, settings)) as results:
+        for result in results:
+            print(json.dumps(result), file=lines, flush=True)
+            print(table.details(result), file=sys.stderr)
+            reports += result["contestants"]
+            del left[result["name"]]
+            if left and time.monotonic() > deadline:
+                print(f"No time was left for {' '.join(left)}", file=sys.stderr)
+                break
+    return not any("error" in each and (each["through"] or "seconds" in each) for each in reports)
+
+
+def _read(file: Path) -> dict[str, Result]:
+    """Each row's last result, suite by suite."""
+    results = {each["name"]: each for each in map(json.loads, file.read_text().splitlines())}
+    return dict(sorted(results.items(), key=lambda item: SUITES.index(item[0].split("/")[0])))
 
 
 if __name__ == "__main__":
+    # The contestants have process groups of their own, so only an orderly exit ends them.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     sys.exit(main())

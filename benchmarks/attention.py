@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.rows import Contestant, Row
+from benchmarks.rows import Call, Contestant, Row, ours, peer
+from benchmarks.setting import device
 
 _TOKENS, _HEADS, _HEAD_DIM, _RADIUS = 65_536, 6, 128, 128
+_TARGETS = {"band": {"flex": 2}, "global": {"cudnn": 1}}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,26 +32,24 @@ class _Job:
         return ids[:_TOKENS].reshape(-1, self.length)
 
 
-def rows(device: str) -> Iterator[Row]:
-    if device != "cuda":
+def rows() -> Iterator[Row]:
+    if device() != "cuda":
         return
     jobs = [_Job("band", length, True) for length in (2048, 8192, 32_768)]
     jobs += [_Job("band", 8192, False), _Job("global", 8192, False), _Job("global", 8192, True)]
     for job in [*jobs, _Job("packed", 8192, True)]:
-        contestants = [
-            Contestant("flaxmodels", "jax", functools.partial(_in_jax, job, "gpu"), ours=True),
-            Contestant("flex-autotuned", "torch", functools.partial(_in_torch, job, _flex)),
-        ]
+        contestants = [ours(_in_jax, job, "gpu"), peer("flex-compiled", _in_torch, job, _flex)]
         if job.length == 8192 and job.mask != "packed":
             contestants += [
                 Contestant("cudnn", "jax", functools.partial(_in_jax, job, "cudnn")),
-                Contestant("sdpa", "torch", functools.partial(_in_torch, job, _sdpa)),
+                peer("sdpa", _in_torch, job, _sdpa),
             ]
         passes = "forward-backward" if job.backward else "forward"
-        yield Row(f"{job.mask}-{job.length}-{passes}", contestants, _TOKENS, tolerance=1e-2)
+        name, targets = f"{job.mask}-{job.length}-{passes}", _TARGETS.get(job.mask, {})
+        yield Row(name, contestants, _TOKENS, tolerance=1e-2, targets=targets)
 
 
-def _in_jax(job: _Job, backend: str) -> Callable[[], Any]:
+def _in_jax(job: _Job, backend: str) -> Call:
     import jax
     import jax.numpy as jnp
 
@@ -72,7 +72,7 @@ def _in_jax(job: _Job, backend: str) -> Callable[[], Any]:
     return lambda: run(segment_ids, *operands)
 
 
-def _in_torch(job: _Job, kernel: Callable[..., Callable[..., Any]]) -> Callable[[], Any]:
+def _in_torch(job: _Job, kernel: Callable[..., Callable[..., Any]]) -> Call:
     import torch
 
     *inputs, d_output = (

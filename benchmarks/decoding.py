@@ -6,85 +6,93 @@ tokens must agree. In bfloat16, where near ties send them apart, a prompt's logi
 """
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks import llama_cpp
-from benchmarks.checkpoint import gemma_2_2b, in_another_process
-from benchmarks.rows import TOLERANCES, Contestant, Row
+from benchmarks import llama_cpp, models
+from benchmarks.rows import TOLERANCES, Call, Row, ours, peer
+from benchmarks.setting import by_device, device
 
 # By batch size: the (prompt, new) tokens of a `decode` row, and the prompt of a `first-token` row.
-_ON_GPU = {1: ((32, 256), 1024), 16: ((32, 256), 512)}
-_WORKLOADS = {
-    "cpu": {
-        "smollm2": {1: ((16, 64), 128), 16: ((4, 24), 32)},
-        "gemma-2b": {1: ((2, 16), 32), 16: ((1, 4), 4)},
-    },
-    "cuda": {"gemma-2b": _ON_GPU},
+_ON_CPU = {
+    "smollm2": {1: ((16, 64), 128), 16: ((4, 24), 32)},
+    "gemma-2b": {1: ((2, 16), 32), 16: ((1, 4), 4)},
 }
-_WEIGHTS = {
-    "smollm2": ("float32", "bfloat16", "int8", "int4"),
-    "gemma-2b": ("bfloat16", "int8", "int4"),
+_ON_GPU = {"gemma-2b": {1: ((32, 256), 1024), 16: ((32, 256), 512)}}
+# Each model's folder and parameters.
+_MODELS = {"smollm2": (models.smollm2, 134.5e6), "gemma-2b": (models.gemma_2_2b, 2614e6)}
+_BITS = {"float32": 32, "bfloat16": 16, "int8": 8.25, "int4": 4.5}
+# The rows that a CPU runs without --all, and their peers.
+_USUAL = {
+    "smollm2-float32-1x-decode": ("transformers", "transformers-compiled", "llama.cpp"),
+    "smollm2-float32-16x-decode": ("transformers", "llama.cpp"),
+    "smollm2-bfloat16-1x-decode": ("transformers", "transformers-compiled"),
+    "smollm2-int8-1x-decode": ("llama.cpp",),
+    "gemma-2b-bfloat16-1x-decode": ("transformers",),
+    "gemma-2b-int8-1x-decode": ("llama.cpp",),
 }
 _CHECKED = np.array([[5, 6]])
 
 
 class _Job(NamedTuple):
-    folder: Callable[[], Path]
+    model: str
     weights: str
     ids: np.ndarray
     new: int
+
+    @property
+    def folder(self) -> Callable[[], Path]:
+        return _MODELS[self.model][0]
 
     @property
     def is_quantized(self) -> bool:
         return self.weights.startswith("int")
 
 
-def rows(device: str) -> Iterator[Row]:
-    for model, by_batch in _WORKLOADS[device].items():
-        folder = _smollm2 if model == "smollm2" else gemma_2_2b
-        for weights in _WEIGHTS[model]:
+def rows() -> Iterator[Row]:
+    for model, by_batch in by_device(_ON_CPU, _ON_GPU).items():
+        for weights in _BITS if model == "smollm2" else ("bfloat16", "int8", "int4"):
             for batch, ((short, new), long) in by_batch.items():
-                decode = _Job(folder, weights, _prompts(batch, short), new)
-                first = _Job(folder, weights, _prompts(batch, long), 1)
-                name = f"{model}-{weights}-{batch}x"
-                yield _row(f"{name}-decode", decode, batch * new, device)
-                yield _row(f"{name}-first-token", first, batch * long, device)
+                yield _row(_Job(model, weights, _prompts(batch, short), new))
+                yield _row(_Job(model, weights, _prompts(batch, long), 1))
 
 
-def _row(name: str, job: _Job, tokens: int, device: str) -> Row:
-    contestants = [Contestant("flaxmodels", "jax", partial(_ours, job), ours=True)]
+def _row(job: _Job) -> Row:
+    batch, decodes = len(job.ids), job.new > 1
+    name = f"{job.model}-{job.weights}-{batch}x-{'decode' if decodes else 'first-token'}"
+    peers: dict[str, tuple[Any, ...]] = {}
     if not job.is_quantized:
-        contestants += [
-            Contestant(peer, "torch", partial(_theirs, job, device, compiled))
-            for peer, compiled in [("transformers", False), ("transformers-compiled", True)]
-        ]
-    if device == "cpu":
-        prepare = partial(llama_cpp.timer, job.folder, job.weights, *job.ids.shape, job.new)
-        contestants.append(Contestant("llama.cpp", "torch", prepare, in_child=True))
-    return Row(name, contestants, tokens, 0 if job.weights == "float32" else TOLERANCES["bfloat16"])
+        peers = {
+            "transformers": (_theirs, job, False),
+            "transformers-compiled": (_theirs, job, True),
+        }
+    if device() == "cpu":
+        peers["llama.cpp"] = llama_cpp.timer, job.folder, job.weights, *job.ids.shape, job.new
+    usual = _USUAL.get(name, ())
+    target = 1 if (device(), job.model) == ("cpu", "gemma-2b") else 2
+    return Row(
+        name,
+        [ours(_ours, job), *(peer(x, *how, extra=x not in usual) for x, how in peers.items())],
+        batch * job.new if decodes else job.ids.size,
+        tolerance=0 if job.weights == "float32" else TOLERANCES["bfloat16"],
+        targets={"transformers": target} if decodes and batch == 1 and not job.is_quantized else {},
+        flops=2 * _MODELS[job.model][1] * batch * job.new * decodes,
+        bytes_read=_MODELS[job.model][1] * _BITS[job.weights] / 8 * job.new * decodes,
+        extra=name not in _USUAL,
+    )
 
 
 def _prompts(batch: int, length: int) -> np.ndarray:
     return np.random.default_rng(length).integers(20, 20_000, (batch, length))
 
 
-def _smollm2() -> Path:
-    from huggingface_hub import hf_hub_download
-
-    names = "config.json", "model.safetensors"
-    paths = [hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name) for name in names]
-    return Path(paths[0]).parent
-
-
-def _ours(job: _Job) -> Callable[[], Any]:
+def _ours(job: _Job) -> Call:
     import flaxmodels as fm
 
     options = {"quantize": job.weights} if job.is_quantized else {"dtype": job.weights}
-    model = fm.load(in_another_process(job.folder), **options)
+    model = fm.load(job.folder(), **options)
     logits = model(_CHECKED, use_cache=True).logits if job.weights == "bfloat16" else None
 
     def call() -> Any:
@@ -94,19 +102,18 @@ def _ours(job: _Job) -> Callable[[], Any]:
     return call
 
 
-def _theirs(job: _Job, device: str, compiled: bool) -> Callable[[], Any]:
+def _theirs(job: _Job, compiled: bool) -> Call:
     import torch
     from transformers import AutoModelForCausalLM, CompileConfig
 
     torch.set_grad_enabled(False)
     # transformers takes SDPA where the model allows it: not for Gemma 2, whose cap it lacks.
-    folder = in_another_process(job.folder)
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=job.weights).to(device)
-    logits = model(torch.tensor(_CHECKED, device=device)).logits
-    prompts = torch.tensor(job.ids, device=device)
+    model = AutoModelForCausalLM.from_pretrained(job.folder(), dtype=job.weights).to(device())
+    logits = model(torch.tensor(_CHECKED, device=device())).logits
+    prompts = torch.tensor(job.ids, device=device())
     settings: dict[str, Any] = {"max_new_tokens": job.new, "eos_token_id": None, "pad_token_id": 0}
     if compiled:
-        config = CompileConfig(mode="reduce-overhead" if device == "cuda" else "default")
+        config = CompileConfig(mode="reduce-overhead" if device() == "cuda" else "default")
         config._compile_all_devices = True
         settings |= {"cache_implementation": "static", "compile_config": config}
 

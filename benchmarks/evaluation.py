@@ -1,53 +1,107 @@
-"""`flaxmodels eval` beside the PyTorch route, in float32, as whole commands: start-up is included.
+"""Each task of `evaluate` and `flaxmodels eval` beside the PyTorch route, in float32.
 
-Our first call starts with an empty compilation cache, and the timed one reuses it. The rows need
-the outside data in ../shared, and ModernBERT-base and SmolLM2 from the hub.
+A call loads the model, reads the data and scores it. Perplexity is SmolLM2's, and all else
+ModernBERT-base's.
 """
 
+import dataclasses
 import json
-import os
-import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.checkpoint import CONFIG, SCRATCH_VARIABLE, written_once
-from benchmarks.rows import TOLERANCES, Contestant, Row
-
-MODERNBERT, SMOLLM2 = "answerdotai/ModernBERT-base", "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-_DATA = Path(os.environ.get("FLAXMODELS_SHARED") or Path(__file__).parents[2] / "shared") / "data"
-_METRICS = {"perplexity": ["perplexity"], "retrieval": ["ndcg@10", "recall@100", "mrr@10"]}
-_WINDOW, _STRIDE = 2048, 1024
-# Characters of WikiText-2; SciFact's test queries and unjudged abstracts for ModernBERT-base.
-_WORKLOADS = {"cpu": (22_000, 20, 10), "cuda": (1_280_000, 300, 4900)}
-_SMALL = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 2, "head_dim": 64}
-
-# A task, and what makes its model and its data.
-Job = tuple[str, Callable[[], Any], Callable[[], Path]]
+from benchmarks import models, programs, pytorch_eval, texts
+from benchmarks.files import written_once
+from benchmarks.rows import Call, Row, ours, peer
+from benchmarks.setting import by_device, device
 
 
-def rows(device: str) -> Iterator[Row]:
-    if not _DATA.is_dir():
-        return
-    characters, queries, others = _WORKLOADS[device]
-    job = "perplexity", partial(_downloaded, SMOLLM2), partial(_wikitext, characters)
-    contestants = [
-        _ours(job, f"--max-length={_WINDOW}", f"--stride={_STRIDE}"),
-        _peer("transformers", job, _WINDOW, _STRIDE, device),
-    ]
-    yield Row("wikitext2-smollm2", contestants, characters, TOLERANCES["float32"], "chars")
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    """`counts` are a small and a large number of records in `data`. `metrics` must agree."""
 
-    best = (4,) if device == "cpu" else (32, 256)
-    for name, model, cut, sizes in [
-        ("scifact-small", _small_encoder, (300, 500), {32, *best}),
-        ("scifact-modernbert", partial(_downloaded, MODERNBERT), (queries, others), best),
-    ]:
-        job = "retrieval", model, partial(_scifact, *cut)
-        peers = [_peer(f"sentence-transformers-{n}", job, n, device) for n in sorted(sizes)]
-        yield Row(name, [_ours(job), *peers], cut[0], TOLERANCES["float32"], "queries")
+    model: Callable[[], Path]
+    data: Callable[[int], Path]
+    counts: tuple[int, int]
+    metrics: tuple[str, ...]
+    peer: str = "transformers"
+    cpu_batch: int = 8
+
+
+@written_once
+def _beir(folder: Path, count: int) -> None:
+    pairs = texts.records("pair", count)
+    for name, role in (("queries", "query"), ("corpus", "positive")):
+        found = ({"_id": f"{role}{n}", "text": pair[role]} for n, pair in enumerate(pairs))
+        texts.write_records(folder / f"{name}.jsonl", found)
+    judged = "".join(f"query{n}\tpositive{n}\t1\n" for n in range(count))
+    (folder / "qrels").mkdir()
+    (folder / "qrels/test.tsv").write_text(f"query-id\tcorpus-id\tscore\n{judged}")
+
+
+def _of(kind: str) -> Callable[[int], Path]:
+    return partial(texts.records_file, kind)
+
+
+def _with(head: str) -> Callable[[], Path]:
+    return partial(models.modernbert, head)
+
+
+_EMBEDDER = "sentence-transformers"
+_JOBS = {
+    "perplexity": _Job(models.smollm2, partial(texts.lines_file, "short"), (3, 47), ("loss",)),
+    "mlm": _Job(models.modernbert, _of("short"), (3, 71), ("loss", "accuracy")),
+    "classification": _Job(
+        _with("sequence-classification"), _of("labelled"), (5, 73), ("accuracy", "f1_macro")
+    ),
+    "ner": _Job(_with("token-classification"), _of("tagged"), (3, 67), ("f1", "accuracy")),
+    "qa": _Job(_with("question-answering"), _of("question"), (2, 17), ("f1",), cpu_batch=4),
+    "retrieval": _Job(models.modernbert, _beir, (3, 23), ("ndcg@10", "mrr@10"), _EMBEDDER),
+    "similarity": _Job(
+        models.modernbert, _of("scored"), (5, 37), ("spearman", "pearson"), _EMBEDDER
+    ),
+}
+_WINDOWS = {"max_length": 1024, "stride": 512}
+
+
+def rows() -> Iterator[Row]:
+    for task, job in _JOBS.items():
+        for size, count in (("small", job.counts[0]), ("large", job.counts[1] * by_device(1, 200))):
+            contestants = [
+                ours(_ours, task, count),
+                programs.command(partial(_arguments, task, count), partial(_metrics, task)),
+                peer(job.peer, _theirs, task, count),
+            ]
+            yield Row(f"{task}-{size}", contestants, count, "records")
+
+
+def _options(task: str) -> dict[str, Any]:
+    return {"dtype": "float32"} | (_WINDOWS if task == "perplexity" else {})
+
+
+def _metrics(task: str, result: dict[str, Any], _: Path | None = None) -> list[list[float]]:
+    return [[result[name] for name in _JOBS[task].metrics]]
+
+
+def _arguments(task: str, count: int, _: Path) -> list[Any]:
+    options = {"task": task, "data": _JOBS[task].data(count), **_options(task)}
+    flags = (f"--{name.replace('_', '-')}={value}" for name, value in options.items())
+    return ["eval", _JOBS[task].model(), *flags]
+
+
+def _ours(task: str, count: int) -> Call:
+    from flaxmodels import evaluate
+
+    model, data = _JOBS[task].model(), _JOBS[task].data(count)
+    return lambda: _metrics(task, evaluate(model, task, data, **_options(task)))
+
+
+def _theirs(task: str, count: int) -> Call:
+    job = _JOBS[task]
+    options = _WINDOWS if task == "perplexity" else {"batch_size": by_device(job.cpu_batch, 256)}
+    route = partial(getattr(pytorch_eval, task), str(job.model()), job.data(count), **options)
+    return lambda: _metrics(task, route(device=device()))
 
 
 def cut_scifact(source: Path, target: Path, queries: int, others: int) -> None:
@@ -63,75 +117,3 @@ def cut_scifact(source: Path, target: Path, queries: int, others: int) -> None:
     (target / "qrels/test.tsv").write_text("".join([header, *lines]))
     (target / "queries.jsonl").write_bytes((source / "queries.jsonl").read_bytes())
     (target / "corpus.jsonl").write_bytes(b"".join(corpus[x] for x in corpus if x in wanted))
-
-
-def _scifact(queries: int, others: int) -> Path:
-    def write(folder: Path) -> None:
-        cut_scifact(_DATA / "scifact", folder / "data", queries, others)
-        (folder / "config.json").touch()
-
-    return written_once(f"scifact-{queries}-{others}", write) / "data"
-
-
-def _wikitext(characters: int) -> Path:
-    def write(folder: Path) -> None:
-        text = (_DATA / "wikitext2/wiki.test.raw").read_text("utf-8")[:characters]
-        (folder / "wiki.txt").write_text(text[: text.rindex("\n") + 1], "utf-8")
-        (folder / "config.json").touch()
-
-    return written_once("wikitext", write) / "wiki.txt"
-
-
-def _downloaded(name: str) -> str:
-    from flaxmodels.convert.folders import open_folder
-
-    folder = open_folder(name)
-    for file in ("model.safetensors", "tokenizer.json", "tokenizer_config.json"):
-        folder.path(file)
-    return name
-
-
-def _small_encoder() -> Path:
-    """Six of UltraBERT's layers at a width of 128, with random weights."""
-
-    def write(folder: Path) -> None:
-        import jax
-
-        import flaxmodels as fm
-
-        tokenizer = fm.Tokenizer.load(MODERNBERT)
-        shape = {"vocab_size": len(tokenizer), "num_hidden_layers": 6, **_SMALL}
-        model = fm.UltrabertModel(fm.UltrabertConfig.from_dict(CONFIG | shape))
-        fm.LoadedModel(model, fm.init_params(model, jax.random.key(0)), tokenizer).save(folder)
-
-    return written_once("small-encoder", write)
-
-
-def _ours(job: Job, *options: str) -> Contestant:
-    task, model, data = job
-
-    def prepare() -> Callable[[], Any]:
-        cache = f"{os.environ[SCRATCH_VARIABLE]}/compiled-{os.getpid()}"
-        caching = {"JAX_ENABLE_COMPILATION_CACHE": "true", "JAX_COMPILATION_CACHE_DIR": cache}
-        inputs = model(), f"--task={task}", f"--data={data()}", "--dtype=float32", "--json"
-        return partial(_run, task, ["-m", "flaxmodels", "eval", *inputs, *options], caching)
-
-    return Contestant("flaxmodels", "jax", prepare, ours=True, in_child=True)
-
-
-def _peer(name: str, job: Job, *options: Any) -> Contestant:
-    task, model, data = job
-
-    def prepare() -> Callable[[], Any]:
-        script = Path(__file__).with_name("pytorch_eval.py")
-        return partial(_run, task, [script, task, model(), data(), *options], {})
-
-    return Contestant(name, "torch", prepare, in_child=True)
-
-
-def _run(task: str, arguments: list[Any], environment: dict[str, str]) -> list[list[float]]:
-    output = subprocess.check_output(
-        [sys.executable, "-P", *map(str, arguments)],
-        env=os.environ | {"HF_HUB_OFFLINE": "1"} | environment,
-    )
-    return [[json.loads(output)[name] for name in _METRICS[task]]]

@@ -1,18 +1,27 @@
-"""Runs contestants in processes of their own, and compares their outputs and their speed."""
+"""Runs contestants in processes of their own, and compares their outputs."""
 
+import contextlib
 import dataclasses
 import json
 import os
+import shutil
+import signal
 import subprocess
+import tempfile
 import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmarks.checkpoint import SCRATCH_VARIABLE
 from benchmarks.rows import Contestant, Row
+from benchmarks.setting import by_device, is_quick
+from benchmarks.worker import OUTPUTS, REPORT
+
+# A row's own fields, with each contestant's report under "contestants".
+Result = dict[str, Any]
 
 # The checkout goes last on the path, or its flaxmodels folder would hide an installed wheel.
 _START_WORKER = (
@@ -23,112 +32,121 @@ _START_WORKER = (
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    device: str
     interpreters: Mapping[str, str]
-    scratch: Path
     parallel: int
     seconds: float
     timeout: float
 
 
-def run(rows: Mapping[str, Row], settings: Settings) -> Iterator[list[dict[str, Any]]]:
-    """Yields each row's results. Contestants prepare in waves, then are timed one at a time."""
+def run(rows: Mapping[str, Row], settings: Settings) -> Iterator[Result]:
+    """Yields each row's result. Contestants prepare in waves, then are timed one at a time."""
     jobs = [(name, each) for name, row in rows.items() for each in row.contestants]
-    finished: dict[str, list[_Worker]] = {name: [] for name in rows}
+    finished: list[_Worker] = []
     for first in range(0, len(jobs), settings.parallel):
-        wave = [
-            _Worker(name, contestant, settings, settings.scratch / str(number))
-            for number, (name, contestant) in enumerate(jobs[first:][: settings.parallel], first)
-        ]
-        try:
+        with contextlib.ExitStack() as stack:
+            wave = [
+                stack.enter_context(contextlib.closing(_Worker(name, contestant, settings)))
+                for name, contestant in jobs[first:][: settings.parallel]
+            ]
             for worker in wave:
-                worker.await_prepared()
+                worker.preparing.join()
             for worker in wave:
                 worker.time()
-                finished[worker.row].append(worker)
-                if len(finished[worker.row]) == len(rows[worker.row].contestants):
-                    yield _judge(rows[worker.row], finished[worker.row])
-        finally:
-            for worker in wave:
-                worker.stop()
+                finished.append(worker)
+                if len(finished) == len((row := rows[worker.row]).contestants):
+                    reports = [each.report for each in finished]
+                    compare(reports, [each.outputs for each in finished], row.tolerance)
+                    about = {"name": worker.row, "contestants": reports, "quick": is_quick()}
+                    yield vars(row) | about
+                    finished = []
 
 
 class _Worker:
-    def __init__(self, row: str, contestant: Contestant, settings: Settings, stem: Path) -> None:
-        self.row, self.contestant = row, contestant
-        self.outputs, self.log = stem.with_suffix(".npz"), stem.with_suffix(".log")
-        self.report: dict[str, Any] = {}
+    def __init__(self, row: str, contestant: Contestant, settings: Settings) -> None:
+        self.row, self._timeout, self._started = row, settings.timeout, time.time()
+        self.report: dict[str, Any] = {"name": contestant.name, "through": contestant.through}
+        self.outputs: list[np.ndarray] = []
+        self._folder = Path(tempfile.mkdtemp(prefix="contestant-"))
         environment = {
-            "JAX_PLATFORMS": "cuda,cpu" if settings.device == "cuda" else "cpu",
+            "JAX_PLATFORMS": by_device("cpu", "cuda,cpu"),
             # Prepared contestants share the GPU, and none may start from an earlier run's cache.
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
             "JAX_ENABLE_COMPILATION_CACHE": "false",
-            **os.environ,
-            SCRATCH_VARIABLE: str(settings.scratch),
+            # Only the peers heed OMP_NUM_THREADS.
+            **{key: value for key, value in os.environ.items() if key != "OMP_NUM_THREADS"},
         }
-        arguments = Path(__file__).parents[1], settings.device, row, contestant.name
-        command = [settings.interpreters[contestant.framework], "-P", "-c", _START_WORKER]
-        with self.log.open("w") as log:
-            self.process = subprocess.Popen(
-                [*command, *map(str, (*arguments, self.outputs, settings.seconds))],
+        python = settings.interpreters[contestant.framework]
+        arguments = Path(__file__).parents[1], row, contestant.name, self._started, settings.seconds
+        with (self._folder / "log").open("w") as log:
+            self._process = subprocess.Popen(
+                [python, "-P", "-c", _START_WORKER, *map(str, arguments)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
+                cwd=self._folder,
                 env=environment,
                 text=True,
+                process_group=0,
             )
-        self.timer = threading.Timer(settings.timeout, self._give_up)
-        self.timer.start()
+        self.preparing = threading.Thread(target=self._prepare)
+        self.preparing.start()
 
-    def await_prepared(self) -> None:
-        assert self.process.stdout is not None
-        self.prepared = bool(self.process.stdout.readline())
-        self.timer.cancel()
+    def _prepare(self) -> None:
+        assert self._process.stdout is not None
+        with self._time_limit():
+            self._is_prepared = bool(self._process.stdout.readline())
 
     def time(self) -> None:
-        reply, _ = self.process.communicate("go\n" if self.prepared else None)
-        last_words = self.log.read_text(errors="replace").strip().splitlines()[-1:]
-        killed = self.process.returncode < 0 or not last_words
-        error = "killed: out of time or memory" if killed else last_words[0]
-        self.report = json.loads(reply) if reply else {"error": error}
+        with self._time_limit():
+            self._process.communicate("go\n" if self._is_prepared else None)
+        self.report["spent"] = time.time() - self._started
+        if not (self._folder / REPORT).exists():
+            log = (self._folder / "log").read_text(errors="replace").strip()[-2000:]
+            killed = self._process.returncode < 0 or not log
+            error = "killed: out of time or memory" if killed else log.splitlines()[-1]
+            self.report |= {"error": error, "log": log}
+            return
+        self.report |= json.loads((self._folder / REPORT).read_text())
+        if not self.report.get("is_bound"):
+            with np.load(self._folder / OUTPUTS) as outputs:
+                self.outputs = list(outputs.values())
 
-    def stop(self) -> None:
-        self.timer.cancel()
-        self.process.kill()
-        self.process.wait()
+    def close(self) -> None:
+        self._kill()
+        self._process.wait()
+        shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _give_up(self) -> None:
-        # One that has written its outputs is only waiting for its turn.
-        if not self.outputs.exists():
-            self.process.kill()
+    @contextlib.contextmanager
+    def _time_limit(self) -> Iterator[None]:
+        timer = threading.Timer(self._timeout, self._kill)
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
 
-
-def _judge(row: Row, workers: Sequence[_Worker]) -> list[dict[str, Any]]:
-    """Each report, with its rate, its speed over the best peer's, and its outputs' difference."""
-    timed = [worker for worker in workers if "seconds" in worker.report]
-    peers = [worker for worker in timed if not worker.contestant.ours]
-    for worker in timed:
-        report = worker.report
-        report["rate"], report["unit"] = row.work / report["seconds"], row.unit
-        if peers:
-            report["speedup"] = min(peer.report["seconds"] for peer in peers) / report["seconds"]
-        if peers and worker is not peers[0]:
-            report["difference"] = _difference(worker.outputs, peers[0].outputs)
-            if report["difference"] is not None and not report["difference"] <= row.tolerance:
-                report["error"] = f"its outputs differ from those of {peers[0].contestant.name}"
-    return [
-        {"row": each.row, "contestant": each.contestant.name, "ours": each.contestant.ours}
-        | each.report
-        for each in workers
-    ]
+    def _kill(self) -> None:
+        """The programs that it started go with it."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
 
 
-def _difference(found: Path, expected: Path) -> float | None:
+def compare(
+    reports: Sequence[dict[str, Any]], outputs: Sequence[list[np.ndarray]], tolerance: float
+) -> None:
+    """Adds to each report how far its outputs are from those of the first peer that has some."""
+    having = [(report, arrays) for report, arrays in zip(reports, outputs, strict=True) if arrays]
+    reference, expected = next((each for each in having if not each[0]["through"]), (None, []))
+    for report, found in having:
+        if reference and report is not reference:
+            report["difference"] = _difference(found, expected)
+            if not report["difference"] <= tolerance:
+                report["error"] = f"its outputs differ from those of {reference['name']}"
+
+
+def _difference(found: list[np.ndarray], expected: list[np.ndarray]) -> float:
     """The worst root-mean-square difference of any output, relative to the expected one."""
-    with np.load(found) as ours, np.load(expected) as theirs:
-        if not ours.files:
-            return None
-        if {key: x.shape for key, x in ours.items()} != {k: x.shape for k, x in theirs.items()}:
-            return float("inf")
-        errors = [np.linalg.norm(ours[key] - x) / np.linalg.norm(x) for key, x in theirs.items()]
-    return float(np.max(errors)) if errors else None
+    if [x.shape for x in found] != [x.shape for x in expected]:
+        return float("inf")
+    pairs = zip(found, expected, strict=True)
+    return float(np.max([np.linalg.norm(x - y) / (np.linalg.norm(y) or 1) for x, y in pairs]))

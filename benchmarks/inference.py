@@ -1,71 +1,111 @@
-"""UltraBERT-150M's encoder beside transformers: full batches, and texts of mixed length."""
+"""UltraBERT-150M's encoder beside transformers and OpenVINO: full batches, and mixed lengths."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from benchmarks.checkpoint import VOCAB_SIZE, ultrabert_150m
-from benchmarks.rows import TOLERANCES, Contestant, Row, our_attention
+from benchmarks import models, openvino_peer
+from benchmarks.rows import TOLERANCES, Call, Contestant, Row, ours, peer
+from benchmarks.setting import by_device, device, our_attention
 
-# The (batch, length) of each row, then how many texts of mixed length.
-_WORKLOADS = {
-    "cpu": ([(1, 32), (4, 512), (1, 8192), (1, 32_768)], 16),
-    "cuda": ([(64, 512), (4, 8192), (1, 32_768)], 256),
+_CPU_SHAPES = (1, 32), (1, 128), (4, 512), (1, 2048), (1, 8192), (1, 32_768)
+_CUDA_SHAPES = (64, 512), (4, 8192), (1, 32_768)
+# By length and dtype.
+_CPU_TARGETS = {
+    (32, "float32"): {"transformers": 1.5},
+    (32, "bfloat16"): {"transformers": 1.5},
+    (512, "float32"): {"transformers": 2, "openvino": 1},
+    (512, "bfloat16"): {"transformers": 1.5, "openvino": 1},
+    (8192, "float32"): {"transformers": 4, "openvino": 2},
+    (8192, "bfloat16"): {"transformers": 6, "openvino": 2},
 }
-_DTYPES = {"cpu": ("float32", "bfloat16"), "cuda": ("bfloat16",)}
+# The settings of transformers that a CPU runs without --all. The others lose, or take minutes.
+_USUAL_SETTINGS = {
+    (32, "float32"): ("sdpa", "sdpa-compiled"),
+    (128, "float32"): ("sdpa",),
+    (512, "float32"): ("sdpa", "sdpa-compiled"),
+    (2048, "float32"): ("sdpa",),
+    (8192, "float32"): ("sdpa", "flex-compiled"),
+    (32, "bfloat16"): ("sdpa",),
+    (512, "bfloat16"): ("sdpa",),
+    (8192, "bfloat16"): (),
+}
+# Each setting's attention, and whether the model is compiled.
+SETTINGS = {
+    "sdpa": ("sdpa", False),
+    "sdpa-compiled": ("sdpa", True),
+    "flex-compiled": ("flex_attention", True),
+}
 _LONGEST_TEXT = 1024
-# transformers takes texts of mixed length sorted, in padded batches of this many.
-_TEXTS_A_BATCH = {"cpu": 2, "cuda": 32}
 
 
-def rows(device: str) -> Iterator[Row]:
-    shapes, texts = _WORKLOADS[device]
-    lengths = np.random.default_rng(0).lognormal(5, 0.9, texts).clip(8, _LONGEST_TEXT).astype(int)
-    for dtype in _DTYPES[device]:
-        for shape in shapes:
-            ids = _token_ids(*shape)
-            # At this length transformers' dense masks and attention take a CPU many minutes a call.
-            peers = (
-                () if device == "cpu" and shape[1] > 8192 else _peers(_theirs, ids, dtype, device)
-            )
-            ours = Contestant("flaxmodels", "jax", partial(_ours, ids, dtype), ours=True)
-            yield Row(f"{shape[0]}x{shape[1]}-{dtype}", [ours, *peers], ids.size, TOLERANCES[dtype])
-
-        mixed = [_token_ids(1, length)[0] for length in sorted(lengths, reverse=True)]
-        ours = Contestant("flaxmodels", "jax", partial(_ours_mixed, mixed, dtype), ours=True)
-        peers = _peers(_theirs_mixed, mixed, dtype, device)
-        yield Row(f"mixed-{dtype}", [ours, *peers], int(lengths.sum()), TOLERANCES[dtype])
+def rows() -> Iterator[Row]:
+    for dtype in by_device(("float32", "bfloat16"), ("bfloat16",)):
+        for shape in by_device(_CPU_SHAPES, _CUDA_SHAPES):
+            yield _full_row(_token_ids(*shape), dtype)
+        yield _mixed_row(dtype)
 
 
-def _peers(prepare: Callable[..., Any], inputs: Any, dtype: str, device: str) -> list[Contestant]:
-    settings = {"sdpa": ("sdpa", False), "sdpa-compiled": ("sdpa", True)}
-    settings["flex-compiled"] = ("flex_attention", True)
+def _full_row(ids: np.ndarray, dtype: str) -> Row:
+    batch, length = ids.shape
+    peers, limits = _peers(_theirs, ids, dtype, _USUAL_SETTINGS.get((length, dtype), ())), {}
+    if device() == "cpu":
+        peers.append(peer("openvino", openvino_peer.encoder, ids, dtype))
+        if length > 8192:  # With their dense masks, the peers take many minutes a call.
+            peers, limits = [], {"added_bytes": 4e9}
+    return Row(
+        f"{batch}x{length}-{dtype}",
+        [ours(_ours, ids, dtype), *peers],
+        ids.size,
+        tolerance=TOLERANCES[dtype],
+        targets=by_device(_CPU_TARGETS.get((length, dtype), {}), {"transformers": 2}),
+        limits=limits,
+        flops=ids.size * models.ultrabert_flops(length),
+        extra=(length, dtype) not in _USUAL_SETTINGS,
+    )
+
+
+def _mixed_row(dtype: str) -> Row:
+    drawn = np.random.default_rng(0).lognormal(5, 0.9, by_device(16, 256))
+    lengths = sorted(drawn.clip(8, _LONGEST_TEXT).astype(int).tolist(), reverse=True)
+    texts = [_token_ids(1, length)[0] for length in lengths]
+    return Row(
+        f"mixed-{dtype}",
+        [ours(_ours_mixed, texts, dtype), *_peers(_theirs_mixed, texts, dtype, ())],
+        sum(lengths),
+        tolerance=TOLERANCES[dtype],
+        targets=by_device({}, {"transformers": 2}),
+        flops=sum(length * models.ultrabert_flops(length) for length in lengths),
+        extra=True,
+    )
+
+
+def _peers(
+    prepare: Callable[..., Call], inputs: Any, dtype: str, usual: tuple[str, ...]
+) -> list[Contestant]:
     return [
-        Contestant(
-            f"transformers-{name}", "torch", partial(prepare, inputs, dtype, device, *setting)
-        )
-        for name, setting in settings.items()
+        peer(f"transformers-{name}", prepare, inputs, dtype, *setting, extra=name not in usual)
+        for name, setting in SETTINGS.items()
     ]
 
 
 def _token_ids(batch: int, length: int) -> np.ndarray:
-    return np.random.default_rng(length).integers(1, VOCAB_SIZE, (batch, length), np.int32)
+    return np.random.default_rng(length).integers(1, models.VOCAB_SIZE, (batch, length), np.int32)
 
 
 def _our_model(dtype: str) -> Any:
     import flaxmodels as fm
 
-    return fm.load(ultrabert_150m(), head="none", dtype=dtype, attention=our_attention())
+    return fm.load(models.ultrabert(), head="none", dtype=dtype, attention=our_attention())
 
 
-def _ours(ids: np.ndarray, dtype: str) -> Callable[[], Any]:
+def _ours(ids: np.ndarray, dtype: str) -> Call:
     model = _our_model(dtype)
     return lambda: model(ids).last_hidden_state
 
 
-def _ours_mixed(texts: list[np.ndarray], dtype: str) -> Callable[[], Any]:
+def _ours_mixed(texts: list[np.ndarray], dtype: str) -> Call:
     """Each text's first state, from rows into which the texts are packed first-fit."""
     row_length = 1 << (len(texts[0]) - 1).bit_length()
     ids, segment_ids = np.zeros((2, len(texts), row_length), np.int32)
@@ -81,31 +121,32 @@ def _ours_mixed(texts: list[np.ndarray], dtype: str) -> Callable[[], Any]:
     return lambda: model(ids, segment_ids=segment_ids).last_hidden_state[firsts]
 
 
-def _their_model(dtype: str, device: str, attention: str, compiled: bool) -> Any:
+def _their_model(dtype: str, attention: str, compiled: bool) -> Any:
     import torch
     from transformers import AutoModel
 
     torch.set_grad_enabled(False)
-    model = AutoModel.from_pretrained(ultrabert_150m(), dtype=dtype, attn_implementation=attention)
-    model = model.to(device)
+    model = AutoModel.from_pretrained(
+        models.ultrabert(), dtype=dtype, attn_implementation=attention
+    )
+    model = model.to(device())
     return torch.compile(model) if compiled else model
 
 
-def _theirs(ids: np.ndarray, dtype: str, device: str, *setting: Any) -> Callable[[], Any]:
+def _theirs(ids: np.ndarray, dtype: str, *setting: Any) -> Call:
     import torch
 
-    model, inputs = _their_model(dtype, device, *setting), torch.tensor(ids, device=device)
+    model, inputs = _their_model(dtype, *setting), torch.tensor(ids, device=device())
     return lambda: model(inputs).last_hidden_state
 
 
-def _theirs_mixed(
-    texts: list[np.ndarray], dtype: str, device: str, *setting: Any
-) -> Callable[[], Any]:
+def _theirs_mixed(texts: list[np.ndarray], dtype: str, *setting: Any) -> Call:
+    """The texts are sorted, and run in padded batches."""
     import torch
     from torch.nn.utils.rnn import pad_sequence
 
-    model, size = _their_model(dtype, device, *setting), _TEXTS_A_BATCH[device]
-    tensors = [torch.tensor(text, device=device) for text in texts]
+    model, size = _their_model(dtype, *setting), by_device(2, 32)
+    tensors = [torch.tensor(text, device=device()) for text in texts]
     padded = [
         pad_sequence(tensors[i : i + size], batch_first=True) for i in range(0, len(texts), size)
     ]

@@ -2,58 +2,61 @@
 
 The causal model and teacher is SmolLM2-135M, and the masked teacher has UltraBERT-150M's shape. The
 students are random cuts of their teachers. The peer's teacher also reads only the rows that it
-teaches, and its heads only the masked places. The first losses must agree.
+teaches, and its heads only the masked places.
 """
 
 import copy
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmarks.checkpoint import VOCAB_SIZE, ultrabert_150m, written_once
-from benchmarks.objectives import DTYPES, SMOLLM2, Call, torch_step
-from benchmarks.rows import TOLERANCES, Contestant, Row, our_attention
+from benchmarks import models, steps
+from benchmarks.files import written_once
+from benchmarks.rows import TOLERANCES, Call, Row, ours, peer
+from benchmarks.setting import by_device, device, our_attention, usual_dtype
 
 Shape = tuple[int, int]
 
-_CAUSAL_SHAPES = {"cpu": (1, 512), "cuda": (8, 2048)}
-_MASKED_SHAPES = {"cpu": (5, 128), "cuda": (20, 2048)}
-_STUDENTS = {
-    "clm": {"hidden_size": 384, "intermediate_size": 1024, "num_attention_heads": 6},
-    "mlm": {"hidden_size": 384, "intermediate_size": 512, "num_attention_heads": 3},
-}
+_TEACHERS = {"clm": models.smollm2, "mlm": models.ultrabert}
 _MASK_ID = 1
 
 
-def rows(device: str) -> Iterator[Row]:
-    def row(name: str, kind: str, shape: Shape, is_taught: bool) -> Row:
-        job = device, kind, shape, is_taught
+def rows() -> Iterator[Row]:
+    causal, masked = by_device((1, 500), (8, 2048)), by_device((5, 120), (20, 2048))
+    for name, kind, shape, is_taught in [
+        ("causal", "clm", causal, False),
+        ("causal-distil", "clm", causal, True),
+        ("masked-distil", "mlm", masked, True),
+    ]:
+        job = kind, shape, is_taught
         contestants = [
-            Contestant("flaxmodels", "jax", partial(_ours, *job), ours=True),
-            Contestant("transformers-sdpa", "torch", partial(_theirs, *job, False)),
-            Contestant("transformers-sdpa-compiled", "torch", partial(_theirs, *job, True)),
+            ours(_ours, *job),
+            peer("transformers-sdpa", _theirs, *job, False, warms_up=True),
+            peer("transformers-sdpa-compiled", _theirs, *job, True, extra=is_taught),
         ]
-        name = f"{name}-{shape[0]}x{shape[1]}"
-        return Row(name, contestants, shape[0] * shape[1], TOLERANCES[DTYPES[device]])
+        name, tolerance = f"{name}-{shape[0]}x{shape[1]}", TOLERANCES[usual_dtype()]
+        yield Row(name, contestants, shape[0] * shape[1], tolerance=tolerance)
 
-    yield row("causal", "clm", _CAUSAL_SHAPES[device], False)
-    yield row("causal-distil", "clm", _CAUSAL_SHAPES[device], True)
-    yield row("masked-distil", "mlm", _MASKED_SHAPES[device], True)
+
+@written_once
+def _student(folder: Path, kind: str) -> None:
+    """About half as wide as its teacher."""
+    import flaxmodels as fm
+    from flaxmodels.train import prune
+
+    teacher = fm.load(_TEACHERS[kind]())
+    shape = {key: getattr(teacher.config, key) // 2 for key in ("hidden_size", "intermediate_size")}
+    if kind == "mlm":
+        shape["num_attention_heads"] = teacher.config.num_attention_heads // 2
+    prune(teacher, ranking="random", **shape).save(folder)
 
 
 def _models(kind: str, is_taught: bool) -> tuple[str, str | None]:
     """The model that is trained, and any teacher."""
-    whole = SMOLLM2 if kind == "clm" else str(ultrabert_150m())
-
-    def write(folder: Path) -> None:
-        from flaxmodels.train import prune
-
-        prune(whole, ranking="random", **_STUDENTS[kind]).save(folder)  # type: ignore[arg-type]
-
-    return (str(written_once(f"student-{kind}", write)), whole) if is_taught else (whole, None)
+    whole = str(_TEACHERS[kind]())
+    return (str(_student(kind)), whole) if is_taught else (whole, None)
 
 
 def _batch(kind: str, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
@@ -61,10 +64,10 @@ def _batch(kind: str, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
     rng = np.random.default_rng(0)
     ratios = np.where(np.arange(shape[0]) % 5 == 4, 0.5, 0.05) * (kind == "mlm")
     is_masked = rng.random(shape).argsort() < (ratios[:, None] * shape[1]).astype(int)
-    return rng.integers(3, VOCAB_SIZE, shape, np.int32), is_masked
+    return rng.integers(3, models.VOCAB_SIZE, shape, np.int32), is_masked
 
 
-def _ours(device: str, kind: str, shape: Shape, is_taught: bool) -> Call:
+def _ours(kind: str, shape: Shape, is_taught: bool) -> Call:
     import jax
 
     import flaxmodels as fm
@@ -78,8 +81,8 @@ def _ours(device: str, kind: str, shape: Shape, is_taught: bool) -> Call:
 
     student, teacher = _models(kind, is_taught)
     settings = {"objective": {"name": kind, "teacher": teacher}, "optimizer.learning_rate": 1e-8}
-    settings |= {"batch_size": shape[0], "data.length": shape[1], "unroll": device == "cuda"}
-    settings |= {"dtype": DTYPES[device], "attention": our_attention()}
+    settings |= {"batch_size": shape[0], "data.length": shape[1], "unroll": device() == "cuda"}
+    settings |= {"dtype": usual_dtype(), "attention": our_attention()}
     config, loaded = load_run_config(RunConfig(steps=10**6), settings), fm.load(student)
     objective: Any = make_objective(config, loaded.config, SpecialTokens(mask_id=_MASK_ID))
     step = TrainStep(config, make_mesh(devices=jax.devices()[:1]), objective)
@@ -93,29 +96,22 @@ def _ours(device: str, kind: str, shape: Shape, is_taught: bool) -> Call:
 
     examples = list(map(example, range(shape[0]), *_batch(kind, shape)))
     batch = step.layout.assemble(examples, objective.collate)
-    state = step.init_state(dict(loaded.params))
-
-    def call() -> Any:
-        nonlocal state
-        state, metrics = step(state, batch)
-        return metrics["loss"]
-
-    return call
+    return steps.ours(step, step.init_state(dict(loaded.params)), batch)
 
 
-def _theirs(device: str, kind: str, shape: Shape, is_taught: bool, compiled: bool) -> Call:
+def _theirs(kind: str, shape: Shape, is_taught: bool, compiled: bool) -> Call:
     import torch
     import transformers
     from torch.nn import functional
 
     auto = transformers.AutoModelForCausalLM if kind == "clm" else transformers.AutoModelForMaskedLM
     student, teacher = (
-        source and auto.from_pretrained(source, dtype=dtype).to(device).requires_grad_(is_trained)
+        source and auto.from_pretrained(source, dtype=dtype).to(device()).requires_grad_(is_trained)
         for source, dtype, is_trained in zip(
-            _models(kind, is_taught), ("float32", DTYPES[device]), (True, False), strict=True
+            _models(kind, is_taught), ("float32", usual_dtype()), (True, False), strict=True
         )
     )
-    ids, is_masked = (torch.tensor(x, device=device) for x in _batch(kind, shape))
+    ids, is_masked = (torch.tensor(x, device=device()) for x in _batch(kind, shape))
     ids = ids.long()
 
     def divergence(own: Any, wanted: Any) -> Any:
@@ -129,7 +125,7 @@ def _theirs(device: str, kind: str, shape: Shape, is_taught: bool, compiled: boo
 
     def masked() -> Any:
         inputs = ids.masked_fill(is_masked, _MASK_ID)
-        low = torch.arange(len(ids), device=device) % 5 != 4
+        low = torch.arange(len(ids), device=device()) % 5 != 4
         hidden, high = student.model(inputs).last_hidden_state, is_masked & ~low[:, None]
         wanted = teacher.head(teacher.model(inputs[low]).last_hidden_state[is_masked[low]])
         taught = divergence(student.head(hidden[is_masked & ~high]), wanted)
@@ -139,5 +135,7 @@ def _theirs(device: str, kind: str, shape: Shape, is_taught: bool, compiled: boo
 
     if kind == "mlm":
         student.second = copy.deepcopy(student.head)
-    loss: Callable[[], Any] = causal if kind == "clm" else masked
-    return torch_step(device, student, torch.compile(loss) if compiled else loss)
+    loss = causal if kind == "clm" else masked
+    if compiled:
+        loss = steps.compiled(loss, student, *filter(None, [teacher]))
+    return steps.Theirs(student, loss)

@@ -4,55 +4,43 @@
 It reports its own time, which leaves out loading.
 """
 
+import dataclasses
 import json
 import os
-import subprocess
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
-from benchmarks.checkpoint import in_another_process, written_once
-from benchmarks.rows import SelfTimed
+from benchmarks import programs
+from benchmarks.files import written_once
+from benchmarks.rows import Call
+from benchmarks.setting import inputs_folder
 
 _TYPES = {"float32": "F32", "bfloat16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 _FILE = "model.gguf"
 
 
-def timer(
-    checkpoint: Callable[[], Path], weights: str, batch: int, prompt: int, new: int
-) -> Callable[[], SelfTimed]:
+def timer(checkpoint: Callable[[], Path], weights: str, batch: int, prompt: int, new: int) -> Call:
     """Times `batch` prompts, and as many steps as make `new` tokens with the prompts' own."""
-    version = (
-        _run("llama-batched-bench", "--version").stderr.partition("version: ")[2].split("\n")[0]
-    )
-    file = in_another_process(partial(_converted, checkpoint, _TYPES[weights]))
+    file = _gguf(checkpoint().name, _TYPES[weights]) / _FILE
     sizes = "-npl", batch, "-npp", prompt, "-ntg", new - 1, "-c", batch * max(prompt + new, 256)
-    options = "-m", file, "-t", len(os.sched_getaffinity(0)), "--output-format", "jsonl"
+    options = "-m", file, "-t", os.cpu_count(), "--output-format", "jsonl"
 
-    def call() -> SelfTimed:
-        lines = _run("llama-batched-bench", *options, *sizes).stdout.splitlines()
+    def call() -> programs.Ran:
+        ran = programs.run(["llama-batched-bench", *options, *sizes])
+        line = next(line for line in ran.printed.splitlines() if line.startswith("{"))
         # With no steps, its rate of steps is printed as nan, which is not JSON.
-        report = next(line for line in lines if line.startswith("{")).replace("-nan", "nan")
-        return SelfTimed(json.loads(report.replace("nan", "null"))["t"], f"llama.cpp {version}")
+        report = json.loads(line.replace("-nan", "nan").replace("nan", "null"))
+        return dataclasses.replace(ran, seconds=report["t"])
 
     return call
 
 
-def _run(*command: object) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
-
-
-def _converted(checkpoint: Callable[[], Path], kind: str) -> Path:
-    source = checkpoint()
-
-    def write(folder: Path) -> None:
-        if kind == "BF16":
-            _write_gguf(source, folder / _FILE)
-        else:
-            _run("llama-quantize", _converted(checkpoint, "BF16"), folder / _FILE, kind)
-        (folder / "config.json").touch()
-
-    return written_once(f"{source.name}-{kind}", write) / _FILE
+@written_once
+def _gguf(folder: Path, checkpoint: str, kind: str) -> None:
+    if kind == "BF16":
+        _write_gguf(inputs_folder() / checkpoint, folder / _FILE)
+    else:
+        programs.run(["llama-quantize", _gguf(checkpoint, "BF16") / _FILE, folder / _FILE, kind])
 
 
 def _write_gguf(folder: Path, file: Path) -> None:

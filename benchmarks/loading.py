@@ -1,7 +1,7 @@
-"""Loading a checkpoint: its time, and its peak memory beside that of an idle process.
+"""Loading and converting a checkpoint, and `flaxmodels --help`.
 
-`first-result` also runs 16 tokens, since transformers maps its file and reads it only on use. The
-2B rows load Gemma 2 2B's shape: 5.2 GB of bfloat16.
+A load also runs two tokens, since transformers maps its file and reads it only on use. We convert
+to Orbax's format, and the peer, which has no other, to its own.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,55 +11,88 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.checkpoint import gemma_2_2b, in_another_process, ultrabert_150m
-from benchmarks.rows import TOLERANCES, Contestant, Row
+from benchmarks import models, programs
+from benchmarks.files import new_path
+from benchmarks.rows import TOLERANCES, Call, Row, ours, peer
+from benchmarks.setting import device
 
-_IDS = np.arange(1, 17)[None]
+Model = Callable[[], Path]
+
+_IDS = np.array([[5, 6]])
+# Each model's folder, its head in transformers, its dtype and its megabytes.
+_MODELS: dict[str, tuple[Model, str, str, int]] = {
+    "smollm2": (models.smollm2, "CausalLM", "bfloat16", 269),
+    "150M": (models.ultrabert, "MaskedLM", "float32", 760),
+    "2B": (models.gemma_2_2b, "CausalLM", "bfloat16", 5228),
+}
 
 
-def rows(device: str) -> Iterator[Row]:
-    if device != "cpu":
+def rows() -> Iterator[Row]:
+    if device() != "cpu":
         return
-    for name, folder, megabytes in [
-        ("idle", None, 0),
-        ("150M-float32", ultrabert_150m, 760),
-        ("2B-bfloat16", gemma_2_2b, 5228),
-    ]:
-        ours = Contestant("flaxmodels", "jax", partial(_load, folder), ours=True)
-        yield Row(name, [ours], megabytes, 0, "MB")
-    contestants = [
-        Contestant("flaxmodels", "jax", _our_first_result, ours=True),
-        Contestant("transformers", "torch", _their_first_result),
-    ]
-    yield Row("first-result", contestants, 1, TOLERANCES["float32"], "loads")
+    yield Row("help", [programs.command(lambda _: ["--help"])], 1, "call", limits={"seconds": 0.5})
+    for name in ("150M", "2B"):
+        model, head, dtype, megabytes = _MODELS[name]
+        contestants = [ours(_our_load, model), peer("transformers", _their_load, model, head)]
+        limits = {"added_bytes": 1.3e6 * megabytes} if name == "2B" else {}
+        yield Row(f"load-{name}", contestants, megabytes, "MB", TOLERANCES[dtype], limits=limits)
+    for name, (model, head, _, megabytes) in _MODELS.items():
+        contestants = [
+            ours(_our_conversion, model),
+            programs.command(partial(_arguments, model), lambda _, out: _our_embedding(out)),
+            peer("transformers", _their_conversion, model, head),
+        ]
+        yield Row(f"convert-{name}", contestants, megabytes, "MB", 0, extra=name == "2B")
 
 
-def _load(folder: Callable[[], Path] | None) -> Callable[[], Any]:
-    import jax
-
+def _our_load(model: Model) -> Call:
     from flaxmodels import load
 
-    jax.devices()
-    path = folder and in_another_process(folder)
+    folder = model()
+    return lambda: load(folder)(_IDS).logits
 
-    def call() -> None:
-        if path:
-            load(path)
+
+def _their_load(model: Model, head: str) -> Call:
+    import torch
+
+    folder, load = model(), _loader(head)
+    torch.set_grad_enabled(False)
+    return lambda: load(folder)(torch.tensor(_IDS)).logits
+
+
+def _arguments(model: Model, out: Path) -> list[Any]:
+    return ["convert", model(), out]
+
+
+def _our_conversion(model: Model) -> Call:
+    from flaxmodels import convert_checkpoint
+
+    folder = model()
+
+    def call() -> Call:
+        convert_checkpoint(folder, out := new_path())
+        return partial(_our_embedding, out)
 
     return call
 
 
-def _our_first_result() -> Callable[[], Any]:
+def _our_embedding(folder: Path) -> Any:
     from flaxmodels import load
 
-    folder = ultrabert_150m()
-    return lambda: load(folder)(_IDS).logits
+    return load(folder).params["model"]["embed_tokens"]["embedding"]
 
 
-def _their_first_result() -> Callable[[], Any]:
-    import torch
-    from transformers import UltrabertForMaskedLM
+def _their_conversion(model: Model, head: str) -> Call:
+    folder, load = model(), _loader(head)
 
-    torch.set_grad_enabled(False)
-    folder = ultrabert_150m()
-    return lambda: UltrabertForMaskedLM.from_pretrained(folder)(torch.tensor(_IDS)).logits
+    def call() -> Call:
+        load(folder).save_pretrained(out := new_path())
+        return lambda: load(out).get_input_embeddings().weight
+
+    return call
+
+
+def _loader(head: str) -> Callable[[Path], Any]:
+    import transformers
+
+    return getattr(transformers, f"AutoModelFor{head}").from_pretrained

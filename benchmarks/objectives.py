@@ -1,172 +1,104 @@
-"""A whole fine-tuning step of each objective, beside its peer with PyTorch's fused AdamW.
+"""A whole fine-tuning step of each objective, from ModernBERT-base's and SmolLM2's weights.
 
-The weights are ModernBERT-base's and SmolLM2-135M's, and the texts are sentences of Python's
-documentation. Both sides get the same batch, already tokenized, and pad or pack it their own way.
-TRL runs without gradient checkpointing, which would slow it. The first losses must agree, which
-says nothing for dpo, where both are log 2: tests/train/test_replies.py compares that one.
+Both sides get the same batch, already tokenized, and pad or pack it their own way.
 """
 
-import functools
-import json
-import os
-import re
-import tempfile
+import dataclasses
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from benchmarks.checkpoint import SCRATCH_VARIABLE, written_once
-from benchmarks.rows import TOLERANCES, Contestant, Row, our_attention
-
-MODERNBERT, SMOLLM2 = "answerdotai/ModernBERT-base", "HuggingFaceTB/SmolLM2-135M-Instruct"
-DTYPES = {"cpu": "float32", "cuda": "bfloat16"}
-# By what a batch is larger than that of a CPU.
-SCALES = {"cpu": 1, "cuda": 32}
-LENGTH = 512
-
-Records = list[dict[str, Any]]
-Call = Callable[[], Any]
-
-# A text has from 1 to so many sentences.
-_PAIR = {"query": 1, "positive": 6}
-_EXCHANGE = {"prompt": 3, "completion": 6}
-_PREFERENCE = {"prompt": 2, "chosen": 4, "rejected": 4}
-_LORA_RANK = 16
+from benchmarks import models, pytorch_losses, steps, texts
+from benchmarks.files import new_path
+from benchmarks.rows import TOLERANCES, Call, Row, ours, peer
+from benchmarks.setting import by_device, our_attention, usual_dtype
 
 
-def rows(device: str) -> Iterator[Row]:
-    def row(name: str, preset: str, roles: dict[str, int], size: int, **settings: Any) -> Row:
-        count = size * SCALES[device]
-        records = partial(_records, roles, count)
-        init, peer, theirs = SMOLLM2, "trl", _trl
-        if preset == "embed":
-            init, peer, theirs = MODERNBERT, "sentence-transformers", _sentence_transformers
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A preset on one batch of records, and the peer that makes a model and a loss of them."""
+
+    preset: str
+    model: Callable[..., Path]
+    kind: str
+    cpu_count: int
+    peer: str
+    loss: Callable[..., tuple[Any, Call]]
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def count(self) -> int:
+        return self.cpu_count * by_device(1, 32)
+
+    def our_settings(self, small: bool = False) -> dict[str, Any]:
+        return {
+            "init": str(self.model(small=small)),
+            "data.train": str(texts.records_file(self.kind, self.count)),
+            "data.holdout": 0,
+            "data.length": pytorch_losses.LENGTH,
+            "batch_size": self.count,
+            "optimizer.learning_rate": steps.LEARNING_RATE,
+            "dtype": usual_dtype(),
+            "attention": our_attention(),
+            **self.settings,
+        }
+
+    def their_step(self, small: bool = False) -> steps.Theirs:
+        records = texts.records(self.kind, self.count)
+        return steps.Theirs(*self.loss(str(self.model(small=small)), records))
+
+
+def _with_head(preset: str, head: str, kind: str, count: int) -> Job:
+    loss = getattr(pytorch_losses, preset)
+    return Job(preset, partial(models.modernbert, head), kind, count, "transformers", loss)
+
+
+_EMBED = Job("embed", models.modernbert, "pair", 7, "sentence-transformers", pytorch_losses.embed)
+_SFT = Job("sft", models.smollm2, "exchange", 5, "trl", partial(pytorch_losses.with_trl, "SFT"))
+JOBS = {
+    "classify": _with_head("classify", "sequence-classification", "labelled", 19),
+    "ner": _with_head("ner", "token-classification", "tagged", 17),
+    "qa": _with_head("qa", "question-answering", "question", 5),
+    "embed": _EMBED,
+    "sft": _SFT,
+    "dpo": Job(
+        "dpo", models.smollm2, "preference", 3, "trl", partial(pytorch_losses.with_trl, "DPO")
+    ),
+}
+_VARIANTS = {
+    "embed-cached": dataclasses.replace(
+        _EMBED, cpu_count=14, loss=partial(_EMBED.loss, parts=2), settings={"accumulation": 2}
+    ),
+    "sft-lora": dataclasses.replace(
+        _SFT, loss=partial(_SFT.loss, lora_rank=16), settings={"lora.rank": 16}
+    ),
+}
+
+
+def rows() -> Iterator[Row]:
+    for name, job in (JOBS | _VARIANTS).items():
         contestants = [
-            Contestant(
-                "flaxmodels", "jax", partial(ours, device, preset, init, records, settings), True
-            ),
-            Contestant(peer, "torch", partial(theirs, device, preset, records, settings)),
+            ours(_checked, _our_step, job),
+            peer(job.peer, _checked, Job.their_step, job, warms_up=True),
         ]
-        return Row(name, contestants, count, TOLERANCES[DTYPES[device]], "examples")
-
-    yield row("embed", "embed", _PAIR, 8)
-    yield row("embed-cached", "embed", _PAIR, 16, accumulation=2)
-    yield row("sft", "sft", _EXCHANGE, 4)
-    yield row("sft-lora", "sft", _EXCHANGE, 4, lora={"rank": _LORA_RANK})
-    yield row("dpo", "dpo", _PREFERENCE, 3)
+        tolerance = TOLERANCES[usual_dtype()]
+        yield Row(name, contestants, job.count, "examples", tolerance, extra=name in _VARIANTS)
 
 
-def sentences(count: int, most: int, seed: int) -> list[str]:
-    """Texts of 1 to `most` consecutive sentences."""
-    known, rng = _sentences(), np.random.default_rng(seed)
-    spans = zip(rng.integers(len(known), size=count), rng.integers(most, size=count), strict=True)
-    return [" ".join(known[start : start + 1 + more]) for start, more in spans]
+def _checked(prepare: Callable[[Job], Call], job: Job) -> Call:
+    step = prepare(job)
+    # LoRA's gradients follow from matrices that each side draws for itself.
+    return (lambda: step()[0]) if "lora.rank" in job.settings else step
 
 
-def ours(
-    device: str, preset: str, init: str, records: Callable[[], Records], settings: dict[str, Any]
-) -> Call:
-    """A preset's step on one batch of all the records. The call returns the loss."""
+def _our_step(job: Job) -> Call:
     from flaxmodels.configs.run_files import load_run_config
     from flaxmodels.train import prepare, trainer
     from flaxmodels.train.run_folder import RunFolder
 
-    folder, batch = Path(tempfile.mkdtemp(dir=os.environ[SCRATCH_VARIABLE])), records()
-    (folder / "train.jsonl").write_text("".join(json.dumps(each) + "\n" for each in batch))
-    data = {"train": folder / "train.jsonl", "holdout": 0, "length": LENGTH}
-    common = {"init": init, "data": data, "batch_size": len(batch), "steps": 10**6}
-    common |= {"dtype": DTYPES[device], "attention": our_attention()}
-    config, run = load_run_config(preset, common | settings), RunFolder(folder / "run")
-    prepare.prepare(config, run, None)
+    config = load_run_config(job.preset, job.our_settings() | {"steps": 10**6})
+    prepare.prepare(config, run := RunFolder(new_path()), None)
     step, feed = trainer.step_and_feed(config, run)
-    state = trainer.first_state(step, None)
     with feed.batches(0, 1) as batches:
-        arrays = next(batches)
-
-    def call() -> Any:
-        nonlocal state
-        state, metrics = step(state, arrays)
-        return metrics["loss"]
-
-    return call
-
-
-def torch_step(device: str, model: Any, loss: Callable[[], Any]) -> Call:
-    """Backward, clipping and AdamW for a loss of `model`. The call returns the loss."""
-    import torch
-
-    weights = [each for each in model.to(device).train().parameters() if each.requires_grad]
-    optimizer = torch.optim.AdamW(weights, 1e-8, fused=True)
-
-    def call() -> Any:
-        with torch.autocast(device, torch.bfloat16, enabled=DTYPES[device] == "bfloat16"):
-            value = loss()
-        value.backward()
-        torch.nn.utils.clip_grad_norm_(weights, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        return value.detach()
-
-    return call
-
-
-@functools.cache
-def _sentences() -> list[str]:
-    """Written once, since the contestants' Pythons may have different documentation."""
-
-    def write(folder: Path) -> None:
-        from pydoc_data.topics import topics
-
-        text = " ".join(" ".join(topics.values()).split())
-        prose = re.findall(r"(?<=\. )[A-Z][a-zA-Z ,'-]{20,200}\.", text)
-        (folder / "config.json").write_text(json.dumps(list(dict.fromkeys(prose))))
-
-    return json.loads((written_once("sentences", write) / "config.json").read_text())
-
-
-def _records(roles: dict[str, int], count: int) -> Records:
-    columns = [sentences(count, most, seed) for seed, most in enumerate(roles.values())]
-    return [dict(zip(roles, texts, strict=True)) for texts in zip(*columns, strict=True)]
-
-
-def _sentence_transformers(
-    device: str, preset: str, records: Callable[[], Records], settings: dict[str, Any]
-) -> Call:
-    from sentence_transformers.sentence_transformer import SentenceTransformer, losses
-    from sentence_transformers.util import batch_to_device
-
-    model, batch = SentenceTransformer(MODERNBERT, device=device), records()
-    model.max_seq_length, loss = LENGTH, losses.MultipleNegativesRankingLoss(model)
-    if parts := settings.get("accumulation"):
-        loss = losses.CachedMultipleNegativesRankingLoss(model, mini_batch_size=len(batch) // parts)
-    columns = [batch_to_device(model.preprocess([x[k] for x in batch]), device) for k in _PAIR]
-    return torch_step(device, model, lambda: loss([*map(dict, columns)], None))
-
-
-def _trl(
-    device: str, preset: str, records: Callable[[], Records], settings: dict[str, Any]
-) -> Call:
-    import datasets
-    import peft
-    import trl
-    from transformers import AutoModelForCausalLM
-
-    def turn(role: str, text: str) -> Records:
-        return [{"role": "user" if role == "prompt" else "assistant", "content": text}]
-
-    load = partial(AutoModelForCausalLM.from_pretrained, SMOLLM2, dtype="float32")
-    chats = [{role: turn(role, text) for role, text in each.items()} for each in records()]
-    options = {"use_cpu": device == "cpu", "bf16": False, "gradient_checkpointing": False}
-    others = {"ref_model": load()} if preset == "dpo" else {}
-    if "lora" in settings:
-        others["peft_config"] = peft.LoraConfig(r=_LORA_RANK, target_modules="all-linear")
-    config, kind = (getattr(trl, preset.upper() + name) for name in ("Config", "Trainer"))
-    arguments = config(os.environ[SCRATCH_VARIABLE], max_length=LENGTH, report_to=[], **options)
-    trainer = kind(
-        load(), args=arguments, train_dataset=datasets.Dataset.from_list(chats), **others
-    )
-    batch = trainer._prepare_inputs(trainer.data_collator(list(trainer.train_dataset)))
-    return torch_step(device, trainer.model, lambda: trainer.compute_loss(trainer.model, {**batch}))
+        return steps.ours(step, trainer.first_state(step, None), next(batches))

@@ -1,14 +1,11 @@
-"""What a PyTorch user runs in place of `flaxmodels eval`. The tests take it as their reference.
-
-python pytorch_eval.py perplexity MODEL FILE MAX_LENGTH STRIDE DEVICE
-python pytorch_eval.py retrieval MODEL FOLDER BATCH_SIZE DEVICE
-"""
+"""What a PyTorch user runs in place of `flaxmodels eval`. The tests take it as their reference."""
 
 import csv
 import json
 import math
 import statistics
-import sys
+import zlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +18,10 @@ def perplexity(
     `exact` takes the softmax in float64: on a CPU, torch's float32 loss is low by about 2e-5.
     """
     import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    model = AutoModelForCausalLM.from_pretrained(name, dtype="float32").to(device)
+    model, tokenizer = load("CausalLM", name, device)
     text = Path(file).read_text("utf-8")
-    ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids.to(device)
+    ids = tokenizer(text, return_tensors="pt").input_ids.to(device)
     total, tokens, seen = 0.0, 0, 0
     for start in range(0, ids.shape[1], stride):
         window = ids[:, start : start + max_length]
@@ -41,10 +37,110 @@ def perplexity(
     return {"perplexity": math.exp(total / tokens), "loss": total / tokens}
 
 
-def retrieval(name: str, folder: str, batch_size: int, device: str = "cpu") -> dict[str, float]:
-    from sentence_transformers import SentenceTransformer
+def mlm(name: str, file: str, batch_size: int, device: str = "cpu") -> dict[str, float]:
+    """For texts that fit a window. The masks are drawn as ours are, for the losses to agree."""
+    import numpy as np
+    import torch
 
-    model = SentenceTransformer(name, device=device, model_kwargs={"dtype": "float32"})
+    model, tokenizer = load("MaskedLM", name, device)
+    model.sparse_prediction = True
+    total, hits, tokens = 0.0, 0, 0
+    for records in batches(_records(file), batch_size):
+        batch = tokenizer([each["text"] for each in records], padding=True, return_tensors="pt")
+        labels = torch.full_like(batch.input_ids, -100)
+        for ids, wanted, length in zip(
+            batch.input_ids, labels, batch.attention_mask.sum(1), strict=True
+        ):
+            rng = np.random.default_rng([0, zlib.crc32(ids[:length].int().numpy().data)])
+            words = int(length) - 2
+            places = 1 + rng.random(words).argsort()[: max(round(0.15 * words), 1)]
+            wanted[places], ids[places] = ids[places], tokenizer.mask_token_id
+        output = model(**batch.to(device), labels=labels.to(device))
+        targets = labels[labels >= 0]
+        total, tokens = total + output.loss.item() * len(targets), tokens + len(targets)
+        hits += int((output.logits.argmax(-1).cpu() == targets).sum())
+    return {"loss": total / tokens, "accuracy": hits / tokens}
+
+
+def classification(name: str, file: str, batch_size: int, device: str = "cpu") -> dict[str, float]:
+    from sklearn import metrics
+
+    (model, tokenizer), records = load("SequenceClassification", name, device), _records(file)
+    found = []
+    for texts in batches([each["text"] for each in records], batch_size):
+        logits = model(**tokenizer(texts, padding=True, return_tensors="pt").to(device)).logits
+        found += [model.config.id2label[best] for best in logits.argmax(-1).tolist()]
+    wanted = [each["label"] for each in records]
+    return {
+        "accuracy": metrics.accuracy_score(wanted, found),
+        "f1_macro": metrics.f1_score(wanted, found, average="macro"),
+    }
+
+
+def ner(name: str, file: str, batch_size: int, device: str = "cpu") -> dict[str, float]:
+    from seqeval import metrics
+
+    (model, tokenizer), records = load("TokenClassification", name, device), _records(file)
+    found = []
+    for sentences in batches([each["tokens"] for each in records], batch_size):
+        batch = tokenizer(sentences, is_split_into_words=True, padding=True, return_tensors="pt")
+        for row, best in enumerate(model(**batch.to(device)).logits.argmax(-1).tolist()):
+            firsts = (batch.word_to_tokens(row, n).start for n in range(len(sentences[row])))
+            found.append([model.config.id2label[best[first]] for first in firsts])
+    wanted = [each["tags"] for each in records]
+    return {
+        "f1": metrics.f1_score(wanted, found),
+        "accuracy": metrics.accuracy_score(wanted, found),
+    }
+
+
+def qa(name: str, file: str, batch_size: int, device: str = "cpu") -> dict[str, float]:
+    from transformers.data.metrics.squad_metrics import compute_f1
+
+    records = _records(file)
+    found = answers(*load("QuestionAnswering", name, device), records, batch_size)
+    pairs = zip(records, found, strict=True)
+    return {"f1": statistics.fmean(compute_f1(x["answers"][0], y["answer"]) for x, y in pairs)}
+
+
+def answers(
+    model: Any, tokenizer: Any, records: Sequence[dict[str, Any]], batch_size: int
+) -> list[dict[str, Any]]:
+    """Each question's likeliest span of up to 30 tokens. transformers 5 has no such pipeline."""
+    import torch
+
+    found = []
+    for pairs in batches([(each["question"], each["context"]) for each in records], batch_size):
+        batch = tokenizer(pairs, padding=True, return_tensors="pt")
+        allowed = torch.tensor([[x == 1 for x in batch.sequence_ids(n)] for n in range(len(pairs))])
+        allowed[:, 0] = True
+        starts, ends = (
+            logits.float().cpu().masked_fill(~allowed, -torch.inf).softmax(-1)[:, 1:]
+            for logits in model(**batch.to(model.device))[:2]
+        )
+        for row, spans in enumerate((starts[..., None] * ends[:, None]).triu().tril(29)):
+            tokens = divmod(int(spans.argmax()), len(spans))
+            first, last = (batch.token_to_chars(row, token + 1) for token in tokens)
+            found.append({"answer": pairs[row][1][first.start : last.end], "score": spans.max()})
+    return found
+
+
+def similarity(name: str, file: str, batch_size: int, device: str = "cpu") -> dict[str, float]:
+    from scipy import stats
+
+    model, records = embedder(name, device), _records(file)
+    texts = [each[role] for role in ("text", "text_pair") for each in records]
+    vectors = model.encode(texts, batch_size=batch_size, convert_to_tensor=True)
+    found = model.similarity_pairwise(*vectors.chunk(2)).tolist()
+    wanted = [each["score"] for each in records]
+    return {
+        "spearman": stats.spearmanr(found, wanted)[0],
+        "pearson": stats.pearsonr(found, wanted)[0],
+    }
+
+
+def retrieval(name: str, folder: str, batch_size: int, device: str = "cpu") -> dict[str, float]:
+    model = embedder(name, device)
     corpus, queries, qrels = read_beir(Path(folder))
     options = {"batch_size": batch_size, "convert_to_tensor": True}
     scores = model.similarity(
@@ -59,9 +155,8 @@ def retrieval(name: str, folder: str, batch_size: int, device: str = "cpu") -> d
 
 def read_beir(folder: Path) -> tuple[dict[str, str], dict[str, str], dict[str, dict[str, int]]]:
     def texts(name: str) -> dict[str, str]:
-        with (folder / name).open(encoding="utf-8") as file:
-            rows = map(json.loads, file)
-            return {row["_id"]: f"{row.get('title', '')} {row['text']}".strip() for row in rows}
+        rows = _records(folder / name)
+        return {row["_id"]: f"{row.get('title', '')} {row['text']}".strip() for row in rows}
 
     qrels: dict[str, dict[str, int]] = {}
     with (folder / "qrels/test.tsv").open() as file:
@@ -82,7 +177,24 @@ def trec_metrics(qrels: Any, run: Any) -> dict[str, float]:
     return means | {"mrr@10": statistics.fmean(x if x >= 0.1 else 0 for x in reciprocals)}
 
 
-if __name__ == "__main__":
-    task, name, data, *numbers, device = sys.argv[1:]
-    route: Any = {"perplexity": perplexity, "retrieval": retrieval}[task]
-    print(json.dumps(route(name, data, *map(int, numbers), device)))
+def load(head: str, name: Any, device: str, dtype: str = "float32") -> tuple[Any, Any]:
+    """A model that keeps no gradients, and its tokenizer."""
+    import transformers
+
+    model = getattr(transformers, f"AutoModelFor{head}").from_pretrained(name, dtype=dtype)
+    return model.to(device).requires_grad_(False), transformers.AutoTokenizer.from_pretrained(name)
+
+
+def batches(items: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def embedder(name: str, device: str, dtype: str = "float32") -> Any:
+    from sentence_transformers import SentenceTransformer
+
+    return SentenceTransformer(name, device=device, model_kwargs={"dtype": dtype})
+
+
+def _records(file: str | Path) -> list[dict[str, Any]]:
+    with Path(file).open(encoding="utf-8") as lines:
+        return list(map(json.loads, lines))

@@ -1,8 +1,11 @@
 """What a benchmark is made of: rows of one job each, and the contestants that do it."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
+
+Call = Callable[[], Any]
 
 # The largest root-mean-square difference between contestants, relative to the output's own.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 5e-2}
@@ -13,42 +16,54 @@ class Contestant:
     """One way to do a row's job, in a process of its own.
 
     Attributes:
-        framework: decides the interpreter, and how the device is awaited and its memory read.
+        framework: decides the interpreter.
         prepare: loads what it needs and returns the call to time, which need not await the device.
-            The first call is timed apart. What it returns, an array or a sequence of arrays, must
-            agree between contestants; None is not compared.
-        ours: whether this is flaxmodels and not a peer.
-        in_child: whether the call runs a command, whose memory on the host is then reported.
+            What the first call returns must agree between contestants: an array, a sequence of
+            arrays, or a function that makes those once the clock has stopped. None is not compared.
+        through: how flaxmodels is used; None for a peer.
+        warms_up: whether the first call does more than later ones, as in compiling. If not, a
+            first call that is slow is the only one.
+        patience: the seconds after which the first call is given up, and reported as a bound.
+        extra: whether only `--all` runs it on a CPU.
     """
 
     name: str
     framework: Literal["jax", "torch"]
-    prepare: Callable[[], Callable[[], Any]]
-    ours: bool = False
-    in_child: bool = False
-
-
-@dataclasses.dataclass(frozen=True)
-class SelfTimed:
-    """What a call returns if it runs a program that reports its own time."""
-
-    seconds: float
-    version: str
+    prepare: Callable[[], Call]
+    through: Literal["Python", "command"] | None = None
+    warms_up: bool = True
+    patience: float | None = None
+    extra: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """One job, each call of which does `work` `unit`s."""
+    """One job, each call of which does `work` `unit`s.
+
+    Attributes:
+        targets: how many times as fast we should be as the best peer whose name starts so.
+        limits: the most that we should take of "seconds", or of "added_bytes" to an idle process.
+        flops: the model FLOPs of a call, as the band needs them.
+        bytes_read: the weights that a call has to read.
+        extra: whether only `--all` runs it on a CPU.
+    """
 
     name: str
     contestants: Sequence[Contestant]
     work: float
-    tolerance: float
     unit: str = "tokens"
+    tolerance: float = TOLERANCES["float32"]
+    targets: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    limits: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    flops: float = 0
+    bytes_read: float = 0
+    extra: bool = False
 
 
-def our_attention() -> str:
-    """Our best setting: on a GPU, our own kernels have to be asked for."""
-    import jax
+def ours(prepare: Callable[..., Call], *arguments: Any, name: str = "flaxmodels") -> Contestant:
+    return Contestant(name, "jax", partial(prepare, *arguments), "Python")
 
-    return "gpu" if jax.default_backend() == "gpu" else "auto"
+
+def peer(name: str, prepare: Callable[..., Call], *arguments: Any, **traits: Any) -> Contestant:
+    traits = {"warms_up": name.endswith("compiled"), **traits}
+    return Contestant(name, "torch", partial(prepare, *arguments), **traits)

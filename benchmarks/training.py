@@ -3,125 +3,109 @@
 Both mask 15% for one head, since transformers has no second. The paper's mix masks 14% on average.
 """
 
-from collections.abc import Callable, Iterator
-from functools import partial
+import json
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from benchmarks.checkpoint import VOCAB_SIZE, ultrabert_150m
-from benchmarks.rows import TOLERANCES, Contestant, Row, our_attention
+from benchmarks import inference, models, steps
+from benchmarks.rows import TOLERANCES, Call, Row, ours, peer
+from benchmarks.setting import by_device, device, our_attention
 
 _LENGTH, _RATIO, _MASK_ID = 2048, 0.15, 1
-_BATCH = {"cpu": 1, "cuda": 20}
-# Without bfloat16 instructions, PyTorch takes minutes for one such step on a CPU.
-_DTYPES = {"cpu": ("float32", "bfloat16"), "cuda": ("bfloat16",)}
-# Flex attention has no backward pass on a CPU.
-_PEERS = {"sdpa": ("sdpa", False), "sdpa-compiled": ("sdpa", True)}
-_CUDA_PEERS = {**_PEERS, "flex-compiled": ("flex_attention", True)}
 
 
-def rows(device: str) -> Iterator[Row]:
-    batch = _BATCH[device]
-    for dtype in _DTYPES[device]:
-        ours = [
-            Contestant(name, "jax", partial(_ours, batch, dtype, unroll), ours=True)
-            for name, unroll in {"flaxmodels": False, "flaxmodels-unrolled": True}.items()
-            if device == "cuda" or not unroll
-        ]
-        peers = [
-            Contestant(
-                f"transformers-{name}", "torch", partial(_theirs, batch, dtype, device, *how)
-            )
-            for name, how in (_CUDA_PEERS if device == "cuda" else _PEERS).items()
-        ]
-        yield Row(f"{batch}x{_LENGTH}-{dtype}", [*ours, *peers], batch * _LENGTH, TOLERANCES[dtype])
-    if device == "cuda":
-        ours = Contestant("flaxmodels", "jax", partial(_ours_mixed, batch), ours=True)
-        yield Row(f"{batch}x{_LENGTH}-two-heads", [ours], batch * _LENGTH, TOLERANCES["bfloat16"])
+def rows() -> Iterator[Row]:
+    batch = by_device(1, 20)
+    tokens = batch * _LENGTH
+    forward = models.ultrabert_flops(_LENGTH) + _RATIO * models.ultrabert_head_flops()
+    for dtype in by_device(("float32", "bfloat16"), ("bfloat16",)):
+        contestants = [ours(_ours, batch, dtype, False)]
+        if device() == "cuda":
+            contestants.append(ours(_ours, batch, dtype, True, name="flaxmodels-unrolled"))
+        # Without bfloat16 instructions, PyTorch takes many minutes for one such step.
+        is_slow = (device(), dtype) == ("cpu", "bfloat16")
+        for name, (attention, compiled) in inference.SETTINGS.items():
+            traits = {"warms_up": True, "extra": compiled and is_slow}
+            traits["patience"] = 50 if is_slow and not compiled else None
+            # Flex attention has no backward pass on a CPU.
+            if device() == "cuda" or attention == "sdpa":
+                job = batch, dtype, attention, compiled
+                contestants.append(peer(f"transformers-{name}", _theirs, *job, **traits))
+        yield Row(
+            f"{batch}x{_LENGTH}-{dtype}",
+            contestants,
+            tokens,
+            tolerance=TOLERANCES[dtype],
+            targets={"transformers": 2.5 if dtype == "float32" else 2},
+            flops=3 * forward * tokens,
+        )
+    if device() == "cuda":
+        yield Row(f"{batch}x{_LENGTH}-two-heads", [ours(_ours_mixed, batch)], tokens)
 
 
 def _masked(batch: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The masked ids, and each row's masked positions and their labels."""
     rng = np.random.default_rng(0)
-    ids = rng.integers(2, VOCAB_SIZE, (batch, _LENGTH), np.int32)
+    ids = rng.integers(2, models.VOCAB_SIZE, (batch, _LENGTH), np.int32)
     positions = np.sort(rng.random(ids.shape).argsort()[:, : int(_RATIO * _LENGTH)])
     labels = np.take_along_axis(ids, positions, axis=1)
     np.put_along_axis(ids, positions, _MASK_ID, axis=1)
     return ids, positions, labels
 
 
-def _our_step(settings: dict[str, Any]) -> Any:
+def our_step(settings: dict[str, Any], small: bool = False) -> Any:
+    """The preset's step, for the model at hand."""
     import jax
 
+    from flaxmodels.configs import config_from_dict
     from flaxmodels.configs.run_files import load_run_config
     from flaxmodels.sharding import make_mesh
     from flaxmodels.train import TrainStep
+    from flaxmodels.train.objectives import SpecialTokens, make_objective
 
-    rope = {"model.rope_parameters.full_attention.rope_theta": 2_560_000.0}
-    config = load_run_config("ultrabert-150m", settings | rope | {"attention": our_attention()})
-    return TrainStep(config, make_mesh(devices=jax.devices()[:1]))
+    config = load_run_config("ultrabert-150m", settings | {"attention": our_attention()})
+    model = config_from_dict(json.loads((models.ultrabert(small) / "config.json").read_text()))
+    objective = make_objective(config, model, SpecialTokens())
+    return TrainStep(config, make_mesh(devices=jax.devices()[:1]), objective)
 
 
-def _stepping(step: Any, batch: Any) -> Callable[[], Any]:
+def our_state(step: Any, small: bool = False) -> Any:
     import flaxmodels as fm
 
-    state = step.init_state(fm.load(ultrabert_150m()).params)
-
-    def call() -> Any:
-        nonlocal state
-        state, metrics = step(state, batch)
-        return metrics["loss"], metrics["gradient_norm"]
-
-    return call
+    return step.init_state(fm.load(models.ultrabert(small)).params)
 
 
-def _ours(batch: int, dtype: str, unroll: bool) -> Callable[[], Any]:
+def _ours(batch: int, dtype: str, unroll: bool) -> Call:
     from flaxmodels.train.data.rows import Row
     from flaxmodels.train.objectives.masked_lm import MaskedRow
 
-    step = _our_step(
+    step = our_step(
         {"batch_size": batch, "dtype": dtype, "unroll": unroll, "objective.mask_ratios": [_RATIO]}
     )
     examples = [
         MaskedRow(Row(ids, np.ones_like(ids)), "mask_15", positions, labels)
         for ids, positions, labels in zip(*_masked(batch), strict=True)
     ]
-    return _stepping(step, step.layout.assemble(examples, step.objective.collate))
+    return steps.ours(step, our_state(step), step.layout.assemble(examples, step.objective.collate))
 
 
-def _ours_mixed(batch: int) -> Callable[[], Any]:
-    step = _our_step({"batch_size": batch, "unroll": True})
-    return _stepping(step, step.random_batch())
+def _ours_mixed(batch: int) -> Call:
+    step = our_step({"batch_size": batch, "unroll": True})
+    return steps.ours(step, our_state(step), step.random_batch())
 
 
-def _theirs(
-    batch: int, dtype: str, device: str, attention: str, compiled: bool
-) -> Callable[[], Any]:
+def _theirs(batch: int, dtype: str, attention: str, compiled: bool) -> Call:
     import torch
     from transformers import AutoModelForMaskedLM
 
-    model = AutoModelForMaskedLM.from_pretrained(ultrabert_150m(), attn_implementation=attention)
-    model = model.to(device).train()
+    model = AutoModelForMaskedLM.from_pretrained(models.ultrabert(), attn_implementation=attention)
     model.sparse_prediction = True
-    weights = list(model.parameters())
-    optimizer = torch.optim.AdamW(weights, 1e-7, (0.9, 0.95), weight_decay=0.1, fused=True)
-    forward = torch.compile(model) if compiled else model
-
-    ids, positions, targets = (torch.tensor(x, device=device).long() for x in _masked(batch))
+    ids, positions, targets = (torch.tensor(x, device=device()).long() for x in _masked(batch))
     labels = torch.full_like(ids, -100).scatter(1, positions, targets)
 
-    def call() -> Any:
-        with torch.autocast(device, torch.bfloat16, enabled=dtype == "bfloat16"):
-            loss = forward(ids, labels=labels).loss
-        loss.backward()
-        norm = None
-        if not optimizer.state:
-            # For the comparison only: PyTorch's own float32 norm of so many values is inexact.
-            norm = sum(weight.grad.double().square().sum() for weight in weights).sqrt()
-        torch.nn.utils.clip_grad_norm_(weights, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach(), norm
+    def loss() -> Any:
+        return model(ids, labels=labels).loss
 
-    return call
+    return steps.Theirs(model, steps.compiled(loss, model) if compiled else loss, dtype)

@@ -1,115 +1,129 @@
 """A contestant's process: it prepares, says so, waits for its turn, and reports its timings."""
 
+import gc
 import json
 import os
 import resource
 import statistics
 import sys
+import threading
 import time
-from collections.abc import Callable
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmarks import all_rows
-from benchmarks.rows import SelfTimed
+from benchmarks import all_rows, files
+from benchmarks.programs import Ran, resident_bytes
+from benchmarks.rows import Call
+from benchmarks.setting import device
+
+REPORT, OUTPUTS = "report.json", "outputs.npz"
 
 # Calls are awaited in bursts of about this many seconds, so that launches overlap as in real use.
 _BURST = 0.05
+# Past this many seconds, what a first call spends on touching its memory no longer shows.
+_SLOW = 10
 _COMPARED_VALUES = 2**20
 
 
-def main(device: str, row: str, name: str, outputs_file: str, seconds: str) -> None:
-    # Whatever the libraries print goes to the log, and standard output carries reports alone.
-    reports = os.fdopen(os.dup(1), "w")
+def main(row_name: str, name: str, started: str, seconds: str) -> None:
+    # Whatever the libraries print goes to the log, and standard output only says "prepared".
+    harness = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    contestant = next(each for each in all_rows(device)[row].contestants if each.name == name)
-    runtime = _Jax() if contestant.framework == "jax" else _Torch(device)
+    row = all_rows()[row_name]
+    contestant = next(each for each in row.contestants if each.name == name)
+    idle = _idle_bytes() if "added_bytes" in row.limits and contestant.through else 0
 
     call = contestant.prepare()
-    first_call, result = _burst(call, runtime.wait, 1)
-    release = f"{contestant.framework} {version(contestant.framework)}"
-    if isinstance(result, SelfTimed):
-        release, result = result.version, None
-    results = [] if result is None else result if isinstance(result, list | tuple) else [result]
-    np.savez(outputs_file, *(_sample(runtime.to_numpy(array)) for array in results))
-    del result, results
-    print("{}", file=reports, flush=True)
+    timer = threading.Timer(contestant.patience or 0, _give_up, [contestant.patience])
+    if contestant.patience:
+        timer.daemon = True
+        timer.start()
+    first_call, result = _burst(call, 1)
+    timer.cancel()
+    first_result = time.time() - float(started) - sum(files.waits)
+    program = result if isinstance(result, Ran) else None
+    if program:
+        first_result, result = program.wall_seconds, program.outputs
+    if not callable(result):
+        result = _samples(result)
+    print("prepared", file=harness, flush=True)
 
     if not sys.stdin.readline():
         return
-    times = _time(call, runtime.wait, float(seconds))
-    on_gpu = device == "cuda" and not contestant.in_child
-    report = {
-        "seconds": statistics.median(times),
-        "fastest": min(times),
-        "first_call": first_call,
-        "peak_bytes": runtime.peak_bytes() if on_gpu else _peak_resident_bytes(contestant.in_child),
-        "version": release,
-    }
-    print(json.dumps(report), file=reports, flush=True)
+    is_enough = first_call > _SLOW and not contestant.warms_up
+    times = [first_call] if is_enough else _time(call, float(seconds))
+    peak = program.peak_bytes if program else _peak_bytes()
+    np.savez(OUTPUTS, *(_samples(result()) if callable(result) else result))
+    _report(
+        seconds=statistics.median(times),
+        fastest=min(times),
+        first_result=first_result,
+        peak_bytes=peak,
+        added_bytes=peak - idle,
+        version=f"{contestant.framework} {version(contestant.framework)}",
+    )
 
 
-class _Jax:
-    def wait(self, result: Any) -> None:
-        import jax
-
-        jax.block_until_ready(result)
-
-    def to_numpy(self, array: Any) -> np.ndarray:
-        return np.asarray(array)
-
-    def peak_bytes(self) -> int:
-        import jax
-
-        return jax.local_devices()[0].memory_stats()["peak_bytes_in_use"]
+def _report(**figures: Any) -> None:
+    Path(REPORT).write_text(json.dumps(figures))
+    sys.stdout.flush()
+    os._exit(0)  # Unloading the libraries would take a second for each contestant.
 
 
-class _Torch:
-    def __init__(self, device: str) -> None:
-        import torch
-
-        self.cuda, self.device = torch.cuda, device
-
-    def wait(self, result: Any) -> None:
-        if self.device == "cuda":
-            self.cuda.synchronize()
-
-    def to_numpy(self, array: Any) -> np.ndarray:
-        return array.detach().cpu().float().numpy() if hasattr(array, "detach") else np.array(array)
-
-    def peak_bytes(self) -> int:
-        return self.cuda.max_memory_allocated()
+def _give_up(seconds: float) -> None:
+    _report(seconds=seconds, is_bound=True)
 
 
-def _burst(call: Callable[[], Any], wait: Callable[[Any], None], calls: int) -> tuple[float, Any]:
+def _burst(call: Call, calls: int) -> tuple[float, Any]:
     start = time.perf_counter()
     for _ in range(calls):
         result = call()
-    if isinstance(result, SelfTimed):
+    if isinstance(result, Ran):
         return result.seconds, result
-    wait(result)
+    # Importing a framework that the contestant does without would count against it.
+    if jax := sys.modules.get("jax"):
+        jax.block_until_ready(result)
+    if cuda := _torch_cuda():
+        cuda.synchronize()
     return (time.perf_counter() - start) / calls, result
 
 
-def _time(call: Callable[[], Any], wait: Callable[[Any], None], seconds: float) -> list[float]:
+def _time(call: Call, seconds: float) -> list[float]:
     """The seconds a call of each burst, over about `seconds` but at least one call."""
+    gc.collect()  # A model that the first call loaded must not be held twice.
     deadline = time.perf_counter() + seconds
-    warm_up = _burst(call, wait, 1)[0]
+    warm_up = _burst(call, 1)[0]
     times: list[float] = []
     while time.perf_counter() < deadline:
-        times.append(_burst(call, wait, max(round(_BURST / min(times or [warm_up])), 1))[0])
+        times.append(_burst(call, max(round(_BURST / min(times or [warm_up])), 1))[0])
     return times or [warm_up]
 
 
-def _sample(array: np.ndarray) -> np.ndarray:
+def _samples(result: Any) -> list[np.ndarray]:
+    arrays = [] if result is None else result if isinstance(result, list | tuple) else [result]
+    arrays = (np.asarray(x.detach().cpu().float() if hasattr(x, "detach") else x) for x in arrays)
     # An odd step does not keep hitting the same few channels.
-    return array.ravel()[:: array.size // _COMPARED_VALUES | 1].astype(np.float32)
+    return [x.ravel()[:: x.size // _COMPARED_VALUES | 1].astype(np.float32) for x in arrays]
 
 
-def _peak_resident_bytes(in_child: bool) -> int:
-    peak = resource.getrusage(
-        resource.RUSAGE_CHILDREN if in_child else resource.RUSAGE_SELF
-    ).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024
+def _torch_cuda() -> Any:
+    torch = sys.modules.get("torch")
+    return torch.cuda if torch and torch.cuda.is_initialized() else None
+
+
+def _idle_bytes() -> int:
+    import jax
+
+    jax.devices()
+    return _peak_bytes()
+
+
+def _peak_bytes() -> int:
+    if cuda := _torch_cuda():
+        return cuda.max_memory_allocated()
+    if device() == "cuda" and (jax := sys.modules.get("jax")):
+        return jax.local_devices()[0].memory_stats()["peak_bytes_in_use"]
+    return resident_bytes(resource.getrusage(resource.RUSAGE_SELF))

@@ -1,6 +1,9 @@
 """The harness behind `python -m benchmarks`. No test here judges a speed."""
 
+import importlib
 import json
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,44 +14,141 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 
+# A suite whose contestants do no work, and go wrong in each way that one can.
+FAULTY_SUITE = """
+import time
+from benchmarks.rows import Contestant, Row
 
-def benchmarks(*arguments):
-    command = [sys.executable, "-m", "benchmarks", *arguments]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+def contestant(name, call, through=None, **traits):
+    return Contestant(name, "jax", lambda: call, through, **traits)
+
+def rows():
+    sound = contestant("flaxmodels", lambda: [[1, 2]], "Python")
+    peers = [
+        contestant("crashes", lambda: 1 / 0),
+        contestant("hangs", lambda: time.sleep(600)),
+        contestant("slow", lambda: time.sleep(600), patience=0.1),
+        contestant("sound", lambda: lambda: [[1, 2]]),
+    ]
+    yield Row("faults", [sound, *peers], 1)
+"""
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_every_suite_lists_its_rows(device):
-    assert "inference/mixed-bfloat16: flaxmodels, " in benchmarks("--list", "--device", device)
+@pytest.fixture
+def benchmarks(monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, str(ROOT)])
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    names = "__main__", "harness", "models", "plot", "table"
+    modules = {name.strip("_"): importlib.import_module(f"benchmarks.{name}") for name in names}
+    return SimpleNamespace(**modules)
+
+
+def report(name, seconds, through=None, **others):
+    figures = {"seconds": seconds, "fastest": seconds, "first_result": seconds + 6}
+    return {"name": name, "through": through, **figures, "peak_bytes": 1e9, **others}
+
+
+def result(name, *contestants, **fields):
+    usual = {"work": 120, "unit": "tokens", "targets": {}, "limits": {}, "flops": 0}
+    return usual | {"name": name, "contestants": contestants, "bytes_read": 0, "quick": 0} | fields
+
+
+def table(printed):
+    titles, _, *lines = (x[2:-2].split(" | ") for x in printed.splitlines() if x.startswith("|"))
+    return [dict(zip(titles, cells, strict=True)) for cells in lines]
+
+
+def test_every_feature_has_rows_through_both_interfaces(benchmarks, capsys):
+    from flaxmodels.evaluation import TASKS
+    from flaxmodels.train.objectives import OBJECTIVES
+
+    benchmarks.main.main(["--list", "--device=cpu"])
+    listed = capsys.readouterr().out
+    for task in TASKS:
+        for size in ("small", "large"):
+            assert f"evaluation/{task}-{size}: flaxmodels, flaxmodels-command, " in listed
+    for objective in OBJECTIVES:
+        assert f"runs/{objective}: flaxmodels-command, " in listed
+
+
+def test_the_gpu_has_its_rows(benchmarks, capsys):
+    benchmarks.main.main(["--list", "--device=cuda"])
+    listed = capsys.readouterr().out
+    assert "inference/mixed-bfloat16: flaxmodels, transformers-sdpa, " in listed
+    assert "attention/band-8192-forward: flaxmodels, flex-compiled" in listed
 
 
 @pytest.mark.parametrize(
     ("output", "agrees"),
     [([1, 2.0001], True), ([1, 2.1], False), ([1, np.nan], False), ([1, 2, 3], False)],
 )
-def test_outputs_are_held_to_the_first_peers(output, agrees, tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "path", [*sys.path, str(ROOT)])
-    from benchmarks.harness import _judge
-    from benchmarks.rows import Contestant, Row
+def test_outputs_are_held_to_the_first_peers(benchmarks, output, agrees):
+    reports = [report("ours", 1, "Python"), report("silent", 1), report("peer", 1)]
+    benchmarks.harness.compare(reports, [[np.array(output)], [], [np.array([1, 2])]], 1e-3)
+    assert ("error" not in reports[0]) == agrees
 
-    def worker(name, seconds, output):
-        np.savez(tmp_path / name, output)
-        contestant = Contestant(name, "jax", list, ours=name == "ours")
-        files = {"outputs": tmp_path / f"{name}.npz"}
-        return SimpleNamespace(
-            row="row", contestant=contestant, report={"seconds": seconds}, **files
-        )
 
-    workers = [worker("ours", 1, output), worker("slow", 8, [1, 2]), worker("fast", 3, [1, 2])]
-    ours, *_ = _judge(Row("row", [], work=10, tolerance=1e-3), workers)
-    assert (ours["rate"], ours["speedup"]) == (10, 3)
-    assert ("error" not in ours) == agrees
+def test_the_table_has_each_rows_last_run_beside_the_best_peer(benchmarks, tmp_path, capsys):
+    ours = report("flaxmodels", 1, "Python"), report("flaxmodels-command", 2, "command")
+    peers = report("transformers", 8), report("transformers-compiled", 4), report("openvino", 3)
+    results = [
+        result("inference/row", report("flaxmodels", 99, "Python")),
+        result("hardware/matmul", report("jax", 2), report("torch", 1), work=100),
+        result("inference/row", *ours, *peers, targets={"transformers": 4, "open": 4}, flops=50),
+    ]
+    (file := tmp_path / "results").write_text("\n".join(map(json.dumps, results)))
+    assert benchmarks.main.main(["--no-run", f"--results={file}"]) == 0
+    python, command = table(capsys.readouterr().out)
+    assert (python["flaxmodels"], python["× best"]) == ("120/s", "3.00")
+    assert python["Target"] == "4× transformers: 4.00, met; 4× open: 3.00, missed"
+    assert python["Of the limit"] == "50% matmul"
+    assert command["× best"] == "4.50"  # The peer's whole script takes 9 s.
+
+
+def test_the_plot_takes_the_best_compiled_attention(benchmarks):
+    peers = report("transformers-flex-compiled", 2), report("transformers-sdpa-compiled", 3)
+    results = {
+        "inference/1x8192-float32": result("", report("flaxmodels", 4), *peers),
+        "inference/4x512-float32": result("", report("flaxmodels", 1)),
+        "inference/4x512-bfloat16": result("", report("flaxmodels", 0.5)),
+    }
+    assert benchmarks.plot.curves(results, "float32") == {
+        "flaxmodels": {512: 120, 8192: 30},
+        "transformers-compiled": {8192: 60},
+    }
+
+
+@pytest.mark.parametrize("length", [32, 8192])
+def test_flops_are_those_that_training_counts(benchmarks, length):
+    from flaxmodels.configs.run_files import load_run_config
+    from flaxmodels.models import UltrabertForMaskedLM
+    from flaxmodels.train.flops import language_model_flops
+    from flaxmodels.train.step import model_config
+
+    model = UltrabertForMaskedLM(model_config(load_run_config("ultrabert-150m")))
+    forward = benchmarks.models.ultrabert_flops(length) + benchmarks.models.ultrabert_head_flops()
+    assert 3 * forward == pytest.approx(language_model_flops(model, length, 1))
 
 
 @pytest.mark.slow
-def test_a_row_runs_beside_transformers():
+def test_a_contestant_that_fails_stops_no_other(tmp_path):
+    copy = shutil.copytree(ROOT / "benchmarks", tmp_path / "benchmarks")
+    (copy / "growth.py").write_text(FAULTY_SUITE)
+    command = [sys.executable, "-m", "benchmarks", "^growth", "--seconds=0", "--timeout=8"]
+    printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    (line,) = table(printed.stdout)
+    assert line["Difference"] == "0e+00"
+    assert line["Peers, the best first"].endswith("; slow < 10/s")
+    assert "crashes: ZeroDivisionError" in printed.stdout
+    assert "hangs: killed" in printed.stdout
+
+
+@pytest.mark.slow
+def test_rows_run_beside_their_peers_with_equal_outputs(tmp_path):
     pytest.importorskip("transformers")
-    options = "--device=cpu", "--skip=compiled", "--seconds=0", "--parallel=2", "--json"
-    ours, peer = map(json.loads, benchmarks("inference/1x32-float32", *options).splitlines())
-    assert (ours["contestant"], peer["contestant"]) == ("flaxmodels", "transformers-sdpa")
-    assert 0 < ours["difference"] < 1e-5
+    rows = "inference/1x32-float32", "pipelines/embedding-small", "training/.*float32"
+    options = "--quick", "--device=cpu", "--skip=compiled", "--seconds=0", f"--plot={tmp_path}/svg"
+    command = [sys.executable, "-m", "benchmarks", *rows, *options]
+    printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    assert [0 < float(line["Difference"]) < 1e-5 for line in table(printed)] == [True] * 4
+    assert "openvino" in (tmp_path / "svg").read_text()

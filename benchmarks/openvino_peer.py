@@ -1,0 +1,55 @@
+"""OpenVINO as a contestant, on the encoder that it has converted from transformers."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import models
+from benchmarks.files import written_once
+from benchmarks.rows import Call
+
+_PRECISIONS = {"float32": "f32", "bfloat16": "bf16"}
+
+
+def encoder(ids: np.ndarray, dtype: str) -> Call:
+    """Compiled for this one shape. On a CPU without bfloat16 instructions it stays in float32."""
+    core = _openvino().Core()
+    model = core.read_model(_converted() / "model.xml")
+    model.reshape(list(ids.shape))
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": _PRECISIONS[dtype]}
+    # By default it would leave the second thread of each core idle.
+    threads = {"ENABLE_HYPER_THREADING": True, "INFERENCE_NUM_THREADS": os.cpu_count()}
+    request = core.compile_model(model, "CPU", settings | threads).create_infer_request()
+    return lambda: request.infer([ids], share_outputs=True)[0]
+
+
+def _openvino() -> Any:
+    # Unable to import its telemetry, OpenVINO takes a stub that sends nothing.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    import openvino
+
+    return openvino
+
+
+@written_once
+def _converted(folder: Path) -> None:
+    import torch
+    from transformers import AutoModel
+
+    class Encoder(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = AutoModel.from_pretrained(models.ultrabert())
+
+        def forward(self, ids: Any) -> Any:
+            return self.model(ids).last_hidden_state
+
+    # Longer than the window, or the trace would leave the band's mask out.
+    example, openvino = torch.ones(2, 140, dtype=torch.int32), _openvino()
+    with torch.no_grad():
+        traced = torch.jit.trace(Encoder().eval(), example, check_trace=False)
+    model = openvino.convert_model(traced, example_input=example)
+    openvino.save_model(model, folder / "model.xml", compress_to_fp16=False)

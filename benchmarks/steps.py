@@ -1,0 +1,59 @@
+"""A training step on either side. The first one's loss and gradient norm must agree."""
+
+from typing import Any
+
+from benchmarks.rows import Call
+from benchmarks.setting import device, usual_dtype
+
+# So low that the steps that are timed all do the same work.
+LEARNING_RATE = 1e-8
+
+
+def ours(step: Any, state: Any, batch: Any) -> Call:
+    def call() -> Any:
+        nonlocal state
+        state, metrics = step(state, batch)
+        return metrics["loss"], metrics["gradient_norm"]
+
+    return call
+
+
+class Theirs:
+    """Backward, clipping and PyTorch's fused AdamW, for a loss of `model`."""
+
+    def __init__(self, model: Any, loss: Call, dtype: str | None = None) -> None:
+        import torch
+
+        self.model, self._loss = model.to(device()).train(), loss
+        self._is_mixed = (dtype or usual_dtype()) == "bfloat16"
+        self._weights = [each for each in model.parameters() if each.requires_grad]
+        self.optimizer = torch.optim.AdamW(self._weights, LEARNING_RATE, fused=True)
+        self._norm = None
+
+    def __call__(self) -> tuple[Any, Any]:
+        import torch
+
+        with torch.autocast(device(), torch.bfloat16, enabled=self._is_mixed):
+            loss = self._loss()
+        loss.backward()
+        if self._norm is None:
+            # For the comparison only: PyTorch's own float32 norm of so many values is inexact.
+            gradients = (each.grad for each in self._weights if each.grad is not None)
+            self._norm = sum(each.double().square().sum() for each in gradients).sqrt()
+        torch.nn.utils.clip_grad_norm_(self._weights, 1.0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.detach(), self._norm
+
+
+def compiled(loss: Call, *models: Any) -> Call:
+    """On a CPU, each layer and the loss function are compiled apart: the whole takes minutes."""
+    import torch
+
+    if device() == "cuda":
+        return torch.compile(loss)
+    for model in models:
+        model.loss_function = torch.compile(model.loss_function)
+        for layer in model.model.layers:
+            layer.compile()
+    return loss
