@@ -22,23 +22,21 @@ __all__ = [
     "config_from_dict",
 ]
 
-_FAMILIES: tuple[type[ModelConfig], ...] = (
-    UltrabertConfig,
-    ModernBertConfig,
-    Gemma2Config,
-    LlamaConfig,
-)
+FAMILIES: dict[str, type[ModelConfig]] = {
+    family.model_type: family
+    for family in (UltrabertConfig, ModernBertConfig, Gemma2Config, LlamaConfig)
+}
 
 
 def config_class(model_type: object) -> type[ModelConfig]:
     """The config class for the `model_type` of a config.json."""
-    for family in _FAMILIES:
-        if family.model_type == model_type:
-            return family
-    supported = ", ".join(family.model_type for family in _FAMILIES)
-    raise UserError(f"The config's model_type is {model_type!r}; supported are {supported}.")
+    if not (isinstance(model_type, str) and model_type in FAMILIES):
+        raise UserError(
+            f"The config's model_type is {model_type!r:.60}; supported are {', '.join(FAMILIES)}."
+        )
+    return FAMILIES[model_type]
 
 
-def config_from_dict(data: Mapping[str, Any], **overrides: Any) -> ModelConfig:
+def config_from_dict(data: Mapping[str, Any], /, **overrides: Any) -> ModelConfig:
     """The config that the contents of a config.json describe, with `overrides` applied."""
     return config_class(data.get("model_type")).from_dict(data, **overrides)

@@ -38,7 +38,7 @@ class DecoderConfig(ModelConfig):
             del data["is_causal"]
         return data
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, /, **changes: Any) -> Self:
         # In a file, `rope_parameters` wins over the older key; as an override it must win.
         if "rope_theta" in changes:
             rope = changes.get("rope_parameters") or self.rope_parameters

@@ -9,7 +9,12 @@ import pydantic
 from flaxmodels.configs.errors import UserError
 
 Size = Annotated[int, pydantic.Field(gt=0)]
-Reach = Annotated[int, pydantic.Field(ge=0)]
+# A model's sizes are bounded far above any real one's, so that a wrong one fails before it takes
+# time or memory. Ids and positions are 32-bit.
+Depth = Annotated[int, pydantic.Field(gt=0, le=2**12)]
+Width = Annotated[int, pydantic.Field(gt=0, le=2**20)]
+Count = Annotated[int, pydantic.Field(gt=0, lt=2**31)]
+Reach = Annotated[int, pydantic.Field(ge=0, lt=2**31)]
 Positive = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)]
 Rate = Annotated[float, pydantic.Field(ge=0, lt=1)]
@@ -56,4 +61,4 @@ def checked(name: str, value: Any, annotation: Any) -> Any:
         problem = error.errors()[0]
         place = ".".join(map(str, (name, *problem["loc"])))
         found = "" if problem["type"] == "missing" else f" = {reprlib.repr(problem['input'])}"
-        raise UserError(f"Cannot use the config's {place}{found}: {problem['msg']}.") from None
+        raise UserError(f"Cannot use {place}{found}: {problem['msg']}.") from None

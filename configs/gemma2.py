@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from flaxmodels.configs.decoder import DecoderConfig
-from flaxmodels.configs.fields import FULL, SLIDING, Activation, Positive, Size
+from flaxmodels.configs.fields import FULL, SLIDING, Activation, Count, Depth, Positive, Width
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,20 +21,20 @@ class Gemma2Config(DecoderConfig):
     }
     mlp_bias: ClassVar[bool] = False  # type: ignore[misc]
 
-    vocab_size: Size = 256_000
-    hidden_size: Size = 2304
-    intermediate_size: Size = 9216
-    num_hidden_layers: Size = 26
-    num_attention_heads: Size = 8
-    num_key_value_heads: Size = 4
-    head_dim: Size = 256
+    vocab_size: Count = 256_000
+    hidden_size: Width = 2304
+    intermediate_size: Width = 9216
+    num_hidden_layers: Depth = 26
+    num_attention_heads: Width = 8
+    num_key_value_heads: Width = 4
+    head_dim: Width = 256
     hidden_activation: Activation = "gelu_pytorch_tanh"
-    query_pre_attn_scalar: Size = 256
-    sliding_window: Size = 4096
+    query_pre_attn_scalar: Count = 256
+    sliding_window: Count = 4096
     attn_logit_softcapping: Positive | None = 50.0  # type: ignore[misc]
     final_logit_softcapping: Positive | None = 30.0  # type: ignore[misc]
     use_bidirectional_attention: bool | None = None
-    max_position_embeddings: Size = 8192
+    max_position_embeddings: Count = 8192
     tie_word_embeddings: bool = True
     pad_token_id: int | None = 0
     bos_token_id: int | None = 2

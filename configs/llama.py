@@ -4,7 +4,7 @@ import dataclasses
 from typing import ClassVar
 
 from flaxmodels.configs.decoder import DecoderConfig
-from flaxmodels.configs.fields import FULL, Activation, LayerType, Size
+from flaxmodels.configs.fields import FULL, Activation, Count, Depth, LayerType, Width
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -14,15 +14,15 @@ class LlamaConfig(DecoderConfig):
     model_type: ClassVar[str] = "llama"
     layer_types: ClassVar[tuple[LayerType, ...]] = ()  # type: ignore[misc]
 
-    vocab_size: Size = 32_000
-    hidden_size: Size = 4096
-    intermediate_size: Size = 11_008
-    num_hidden_layers: Size = 32
-    num_attention_heads: Size = 32
-    num_key_value_heads: Size = None  # type: ignore[assignment]
-    head_dim: Size = None  # type: ignore[assignment]
+    vocab_size: Count = 32_000
+    hidden_size: Width = 4096
+    intermediate_size: Width = 11_008
+    num_hidden_layers: Depth = 32
+    num_attention_heads: Width = 32
+    num_key_value_heads: Width = None  # type: ignore[assignment]
+    head_dim: Width = None  # type: ignore[assignment]
     hidden_act: Activation = "silu"
-    max_position_embeddings: Size = 2048
+    max_position_embeddings: Count = 2048
     tie_word_embeddings: bool = False
     pad_token_id: int | None = None
     bos_token_id: int | None = 1

@@ -9,12 +9,14 @@ from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.fields import (
     FULL,
     SLIDING,
+    Count,
+    Depth,
     LayerType,
     NonNegative,
     Pooling,
     ProblemType,
     Rate,
-    Size,
+    Width,
     checked,
 )
 from flaxmodels.configs.frozen import freeze, thaw
@@ -58,12 +60,12 @@ class ModelConfig:
     attn_logit_softcapping: ClassVar[float | None] = None
     final_logit_softcapping: ClassVar[float | None] = None
 
-    vocab_size: Size
-    hidden_size: Size
-    intermediate_size: Size
-    num_hidden_layers: Size
-    num_attention_heads: Size
-    max_position_embeddings: Size
+    vocab_size: Count
+    hidden_size: Width
+    intermediate_size: Width
+    num_hidden_layers: Depth
+    num_attention_heads: Width
+    max_position_embeddings: Count
     tie_word_embeddings: bool
     pad_token_id: int | None
     bos_token_id: int | None
@@ -77,7 +79,7 @@ class ModelConfig:
     classifier_pooling: Pooling = "cls"
     classifier_dropout: Rate = 0.0
     problem_type: ProblemType | None = None
-    num_labels: Size = None  # type: ignore[assignment]
+    num_labels: Width = None  # type: ignore[assignment]
     id2label: Mapping[int, str | int] = dataclasses.field(default_factory=dict)
     architectures: tuple[str, ...] = ()
     dtype: str | None = None
@@ -113,7 +115,7 @@ class ModelConfig:
             )
 
     @classmethod
-    def from_dict(cls, data: Mapping[str, Any], **overrides: Any) -> Self:
+    def from_dict(cls, data: Mapping[str, Any], /, **overrides: Any) -> Self:
         """Reads the contents of a config.json, old or new, and then applies `replace`."""
         data = {key: value for key, value in data.items() if key not in _DROPPED}
         if (found := data.pop("model_type", cls.model_type)) != cls.model_type:
@@ -143,7 +145,7 @@ class ModelConfig:
             {**self.extras, **data, "label2id": self.label2id, "model_type": self.model_type}
         )
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, /, **changes: Any) -> Self:
         """A copy with some keys changed, and those that follow from them. A typo is an error."""
         known = [*self._field_names(), *self.older_keys, *self.extras, "label2id"]
         for key in changes.keys() - known:

@@ -9,10 +9,12 @@ from flaxmodels.configs.fields import (
     FULL,
     SLIDING,
     Activation,
+    Count,
+    Depth,
     Positive,
     Rate,
     Reach,
-    Size,
+    Width,
     checked,
 )
 from flaxmodels.configs.model import ModelConfig
@@ -35,11 +37,11 @@ class ModernBertConfig(ModelConfig):
         "sliding_window": (),
     }
 
-    vocab_size: Size = 50_368
-    hidden_size: Size = 768
-    intermediate_size: Size = 1152
-    num_hidden_layers: Size = 22
-    num_attention_heads: Size = 12
+    vocab_size: Count = 50_368
+    hidden_size: Width = 768
+    intermediate_size: Width = 1152
+    num_hidden_layers: Depth = 22
+    num_attention_heads: Width = 12
     hidden_activation: Activation = "gelu"
     norm_eps: Positive = 1e-5
     norm_bias: bool = False
@@ -50,7 +52,7 @@ class ModernBertConfig(ModelConfig):
     classifier_bias: bool = False
     classifier_activation: Activation = "gelu"
     initializer_cutoff_factor: Positive = 2.0
-    max_position_embeddings: Size = 8192
+    max_position_embeddings: Count = 8192
     tie_word_embeddings: bool = True
     pad_token_id: int | None = 50_283
     bos_token_id: int | None = 50_281
@@ -80,7 +82,7 @@ class ModernBertConfig(ModelConfig):
                 raise UserError(f"ModernBERT's {key} is {getattr(self, key)} and cannot be set.")
         super()._settle_heads()
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, /, **changes: Any) -> Self:
         # In a file, `rope_parameters` wins over the older keys; as overrides they must win.
         bases = {kind: changes.pop(key) for kind, key in _THETA_KEYS.items() if key in changes}
         config = super().replace(**changes)
@@ -91,10 +93,10 @@ class ModernBertConfig(ModelConfig):
 
     @classmethod
     def _upgraded(cls, data: dict[str, Any]) -> dict[str, Any]:
-        period = checked(_PERIOD_KEY, data.pop(_PERIOD_KEY, 3), Size)
+        period = checked(_PERIOD_KEY, data.pop(_PERIOD_KEY, 3), Count)
         if not data.get("layer_types"):
             depth = data.get("num_hidden_layers", cls.num_hidden_layers)
-            data["layer_types"] = _global_every(period, checked("num_hidden_layers", depth, Size))
+            data["layer_types"] = _global_every(period, checked("num_hidden_layers", depth, Depth))
         if (radius := data.pop("sliding_window", None)) is not None:
             data["local_attention"] = 2 * checked("sliding_window", radius, Reach)
         if data.get("sparse_prediction") and data.get("sparse_pred_ignore_index", -100) != -100:

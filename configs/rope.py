@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 from flaxmodels.configs.errors import UserError
-from flaxmodels.configs.fields import NonNegative, Positive, Size, checked
+from flaxmodels.configs.fields import Count, NonNegative, Positive, checked
 
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 
@@ -24,7 +24,7 @@ _KINDS: dict[str, tuple[set[str], set[str]]] = {
     ),
 }
 _TYPES: dict[str, Any] = {
-    _ORIGINAL_LENGTH: Size,
+    _ORIGINAL_LENGTH: Count,
     "short_factor": tuple[Positive, ...],
     "long_factor": tuple[Positive, ...],
     "mscale": NonNegative,

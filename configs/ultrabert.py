@@ -5,7 +5,17 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from flaxmodels.configs.errors import UserError
-from flaxmodels.configs.fields import FULL, SLIDING, Activation, Positive, Reach, Size, checked
+from flaxmodels.configs.fields import (
+    FULL,
+    SLIDING,
+    Activation,
+    Count,
+    Depth,
+    Positive,
+    Reach,
+    Width,
+    checked,
+)
 from flaxmodels.configs.model import ModelConfig
 
 _PUBLISHED_THETA = {SLIDING: 10_000.0, FULL: 2_560_000.0}
@@ -22,18 +32,18 @@ class UltrabertConfig(ModelConfig):
         "rope_theta": ("rope_parameters",),
     }
 
-    vocab_size: Size = 32_000
-    hidden_size: Size = 4096
-    intermediate_size: Size = 11_008
-    num_hidden_layers: Size = 32
-    num_attention_heads: Size = 32
-    num_key_value_heads: Size = None  # type: ignore[assignment]
-    head_dim: Size = None  # type: ignore[assignment]
+    vocab_size: Count = 32_000
+    hidden_size: Width = 4096
+    intermediate_size: Width = 11_008
+    num_hidden_layers: Depth = 32
+    num_attention_heads: Width = 32
+    num_key_value_heads: Width = None  # type: ignore[assignment]
+    head_dim: Width = None  # type: ignore[assignment]
     hidden_act: Activation = "silu"
     rms_norm_eps: Positive = 1e-6
     sliding_window: Reach = 128
-    prediction_head_size: Size = 768
-    max_position_embeddings: Size = 32_768
+    prediction_head_size: Width = 768
+    max_position_embeddings: Count = 32_768
     tie_word_embeddings: bool = False
     pad_token_id: int | None = 0
     bos_token_id: int | None = 0
@@ -61,7 +71,7 @@ class UltrabertConfig(ModelConfig):
         if bases is not None and not data.get("rope_parameters"):
             depth = data.get("num_hidden_layers", cls.num_hidden_layers)
             kinds = data.get("layer_types") or _every_third_global(
-                checked("num_hidden_layers", depth, Size)
+                checked("num_hidden_layers", depth, Depth)
             )
             kinds = checked("layer_types", kinds, list[str])
             bases = bases if isinstance(bases, list | tuple) else [bases] * len(kinds)

@@ -12,6 +12,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from flaxmodels.configs.errors import UserError
+from flaxmodels.convert.copying import InMemory, gather
 from flaxmodels.convert.folders import Folder
 from flaxmodels.convert.stored import (
     Matrix,
@@ -21,6 +22,7 @@ from flaxmodels.convert.stored import (
     check_fits,
     flatten,
     input_axes,
+    largest_first,
     survey_tree,
     unflatten,
 )
@@ -31,7 +33,8 @@ class OrbaxWeights:
         self._label, self._path = folder.label, epath.Path(folder.whole())
         self._handler = ocp.PyTreeCheckpointHandler()
         with self._explaining_damage():
-            self.tree = self._handler.metadata(self._path).tree
+            self.tree = dict(self._handler.metadata(self._path).tree)
+            flatten(self.tree, "")  # Refuses keys that are not names.
 
     def survey(self, head: str, shapes: Shapes) -> Survey:
         return survey_tree(flatten(self.tree, head), shapes)
@@ -41,10 +44,13 @@ class OrbaxWeights:
     ) -> dict[str, jax.Array]:
         params = {}
         # One at a time, since Orbax holds a host copy of everything that it is restoring.
-        for path in sorted(wanted, key=lambda path: -math.prod(shapes[path])):
+        for path in largest_first(wanted, shapes):
             array = self.restore(head, path, wanted[path])
-            check_fits(path, array, dtype)
-            array = array.astype(dtype or array.dtype, copy=False)
+            if wanted[path] is None:
+                array = gather([InMemory(path, array)], range(len(array)), dtype or array.dtype)[0]
+            else:
+                check_fits(path, array, dtype)
+                array = array.astype(dtype or array.dtype)
             params[path] = jax.device_put(array).block_until_ready()
         return params
 
@@ -74,13 +80,27 @@ class OrbaxWeights:
             yield
         except Exception as error:  # Orbax wraps TensorStore's errors in this very type.
             reason = str(error.__cause__ or error).partition(" [")[0]
-            raise UserError(f"Cannot read the weights in {self._label}: {reason}") from error
+            raise UserError(
+                f"Cannot read the weights in {self._label}: {reason.rstrip('.')}. Copy the whole "
+                "folder again, or convert its source again."
+            ) from error
 
 
 def write_params(path: Path, params: Mapping[str, Any]) -> None:
     """Writes from this process alone, which must hold every array whole."""
     me = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-    with ocp.StandardCheckpointer(multiprocessing_options=alone) as checkpointer:
-        # NumPy arrays record no devices, so that any machine can restore them without a target.
-        checkpointer.save(path, jax.tree.map(np.asarray, params))
+    # By default Orbax holds a copy of every array, and a compressed copy of that.
+    uncopied = ocp.type_handlers.create_type_handler_registry(
+        (np.ndarray, ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)),
+        (jax.Array, ocp.type_handlers.ArrayHandler()),
+    )
+    handler = ocp.PyTreeCheckpointHandler(
+        use_compression=False, multiprocessing_options=alone, type_handler_registry=uncopied
+    )
+    try:
+        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
+            # NumPy arrays record no devices, so that any machine restores them without a target.
+            checkpointer.save(path, jax.tree.map(np.asarray, params))
+    except ValueError as error:  # As which TensorStore reports a full disk.
+        raise OSError(f"Cannot write the weights: {str(error).partition(' [')[0]}") from error

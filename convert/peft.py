@@ -1,7 +1,5 @@
 """LoRA adapters as PEFT stores them: their two files, and the weights that they stand for."""
 
-import dataclasses
-import math
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,10 +8,12 @@ import numpy as np
 import safetensors.numpy
 
 from flaxmodels.configs.errors import UserError
-from flaxmodels.configs.fields import Positive, Size, checked
+from flaxmodels.configs.fields import Positive, Width, checked
+from flaxmodels.convert.copying import Tensor
 from flaxmodels.convert.folders import ADAPTER_CONFIG, Folder, json_bytes
 from flaxmodels.convert.names import NameTable
-from flaxmodels.convert.tensors import Tensor, read_safetensors
+from flaxmodels.convert.stored import faults_of
+from flaxmodels.convert.tensors import read_safetensors
 
 WEIGHTS = "adapter_model.safetensors"
 # The adapted model's config. Under its usual name, transformers would look for whole weights.
@@ -57,7 +57,10 @@ class Adapter:
 
     def __init__(self, folder: Folder, table: NameTable) -> None:
         self._label, self.settings = folder.label, folder.read_json(ADAPTER_CONFIG)
-        self._scale = self._read_scale()
+        self._check_is_plain()
+        self._rank = checked("the adapter's r", self.settings.get("r"), Width)
+        alpha = checked("the adapter's lora_alpha", self.settings.get("lora_alpha"), Positive)
+        self._scale = alpha / self._rank ** (0.5 if self.settings.get("use_rslora") else 1)
         self.whole: dict[str, Tensor] = {}
         self._factors: dict[str, dict[str, Tensor]] = {}
         for stored, tensor in read_safetensors(folder, WEIGHTS).items():
@@ -71,15 +74,17 @@ class Adapter:
         """The base's tensors with the adapter's laid over them. Each is merged when it is read."""
         tensors = {**base, **self.whole}
         for name, factors in self._factors.items():
-            outputs, inputs = (*tensors[name].shape, 0)[:2] if name in tensors else (0, 0)
-            expected = {"A": (self.settings["r"], inputs), "B": (outputs, self.settings["r"])}
-            if {key: factor.shape for key, factor in factors.items()} != expected:
-                raise UserError(f"The adapter {self._label} does not fit its base at {name}.")
-            rows = _MergedRows(tensors[name], factors["A"], factors["B"], self._scale)
-            tensors[name] = tensors[name]._replace(rows=rows)
+            outputs, inputs = (*tensors[name].shape, 0, 0)[:2] if name in tensors else (0, 0)
+            for key, shape in {"A": (self._rank, inputs), "B": (outputs, self._rank)}.items():
+                for fault in faults_of(f"lora_{key} of {name}", shape, factors.get(key)):
+                    raise UserError(
+                        f"The adapter {self._label} does not fit its base: {fault}. Give the "
+                        "model that it was trained on as its base."
+                    )
+            tensors[name] = _Merged(tensors[name], factors["A"], factors["B"], self._scale)
         return tensors
 
-    def _read_scale(self) -> float:
+    def _check_is_plain(self) -> None:
         settings = self.settings
         refused = [key for key in _UNSUPPORTED if settings.get(key)]
         refused += ["peft_type"] * (settings.get("peft_type") != "LORA")
@@ -91,21 +96,15 @@ class Adapter:
                 f"{self._label} has {key}={settings.get(key)}, and only plain LoRA is supported. "
                 "Merge it with PEFT first."
             )
-        rank = checked("r", settings.get("r"), Size)
-        alpha = checked("lora_alpha", settings.get("lora_alpha"), Positive)
-        return alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
 
 
-@dataclasses.dataclass(frozen=True)
-class _MergedRows:
-    base: Tensor
-    down: Tensor
-    up: Tensor
-    scale: float
+class _Merged(Tensor):
+    def __init__(self, base: Tensor, down: Tensor, up: Tensor, scale: float) -> None:
+        super().__init__(base.name, base.shape, base.dtype)
+        self._base, self._down, self._up, self._scale = base, down, up, scale
 
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        base, up = (each.read(rows.start, rows.stop) for each in (self.base, self.up))
-        down = self.down.read(0, self.down.shape[0])
-        update = self.scale * up.astype(np.float32) @ down.astype(np.float32)
-        # In float32, which the reader rounds once, to the dtype that it is asked for.
-        return base.astype(np.float32) + update
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """In float32, which the reader rounds once, to the dtype that it is asked for."""
+        base, up = (each.read(start, stop).astype(np.float32) for each in (self._base, self._up))
+        down = self._down.read(0, self._down.shape[0]).astype(np.float32)
+        return base + self._scale * up @ down

@@ -1,5 +1,6 @@
 """Applies a name table strictly, from PyTorch's tensors to our tree and back."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Mapping
@@ -10,20 +11,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from flaxmodels.configs.errors import UserError
+from flaxmodels.convert.copying import InMemory, Tensor, gather, transpose
 from flaxmodels.convert.names import NameTable
 from flaxmodels.convert.placing import place, place_layers
 from flaxmodels.convert.stored import (
-    EMBEDDING,
     NO_HEAD,
     Matrix,
     Shapes,
     Shardings,
     Survey,
-    check_fits,
     faults_of,
     input_axes,
+    largest_first,
 )
-from flaxmodels.convert.tensors import Tensor
+
+_ROWS_COMPARED = 1024
 
 
 class _Rule(NamedTuple):
@@ -39,10 +41,13 @@ class _Rule(NamedTuple):
     def tensor_shape(self) -> tuple[int, ...]:
         return (self.block[0] * self.parts, *self.block[1:])
 
-    def rows(self, tensor: Tensor, start: int, stop: int) -> np.ndarray:
+    @property
+    def rows(self) -> range:
+        return range(self.part * self.block[0], (self.part + 1) * self.block[0])
+
+    def read(self, tensor: Tensor, start: int, stop: int) -> np.ndarray:
         """Rows of its share of a tensor."""
-        first = self.part * self.block[0]
-        return tensor.read(first + start, first + stop)
+        return tensor.read(self.rows.start + start, self.rows.start + stop)
 
 
 def _rules(table: NameTable, head: str, shapes: Shapes) -> dict[str, _Rule]:
@@ -115,16 +120,15 @@ class PyTorchWeights:
         rules, tensors = _rules(self._table, head, shapes), self._retied(head, shapes)
         if _is_tied(head, shapes):
             self._check_tie()
-        params = {}
-        # A parameter is on the host while it is copied, so the large ones go while there is room.
-        for path in sorted(wanted, key=lambda path: (path != EMBEDDING, -math.prod(shapes[path]))):
-            params[path] = _read(tensors, rules[path], shapes[path], wanted[path], dtype)
-        return params
+        return {
+            path: _read(tensors, rules[path], shapes[path], wanted[path], dtype)
+            for path in largest_first(wanted, shapes)
+        }
 
     def matrices(self, head: str, shapes: Shapes, path: str) -> list[Matrix]:
         rule, tensors = _rules(self._table, head, shapes)[path], self._retied(head, shapes)
         return [
-            Matrix(tensors[name].dtype, functools.partial(rule.rows, tensors[name]))
+            Matrix(tensors[name].dtype, functools.partial(rule.read, tensors[name]))
             for name in rule.names
         ]
 
@@ -140,13 +144,17 @@ class PyTorchWeights:
         if not all(key in self._tensors for key in keys):
             return
         first, second = (self._tensors[key] for key in keys)
-        if first.shape != second.shape or not np.array_equal(
-            first.read(0, first.shape[0]), second.read(0, second.shape[0]), equal_nan=True
-        ):
+        if first.shape != second.shape or not _are_equal(first, second):
             raise UserError(
                 "The config ties {} to {}, but they differ. To keep both, load with "
                 "tie_word_embeddings=False.".format(*map(self._stored_names.get, keys))
             )
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    count = first.shape[0]
+    spans = ((at, min(at + _ROWS_COMPARED, count)) for at in range(0, count, _ROWS_COMPARED))
+    return all(np.array_equal(first.read(*x), second.read(*x), equal_nan=True) for x in spans)
 
 
 def _is_tied(head: str, shapes: Shapes) -> bool:
@@ -160,25 +168,15 @@ def _read(
     sharding: jax.sharding.Sharding | None,
     dtype: str | None,
 ) -> jax.Array:
-    """A parameter's blocks, stacked. Kernels go as a transposed view, which JAX copies fast."""
-    dtype = dtype or jnp.result_type(*(tensors[name].dtype for name in rule.names)).name
-
-    def block(name: str) -> np.ndarray:
-        rows = rule.rows(tensors[name], 0, rule.block[0])
-        check_fits(name, rows, dtype)
-        return rows.astype(dtype, copy=False)
-
-    if len(rule.names) == 1:
-        stack = block(rule.names[0])
-    elif sharding is not None and rule.transposed:  # One stack can be a third of a large model.
+    """A parameter's blocks, stacked."""
+    layers = [tensors[name] for name in rule.names]
+    dtype = dtype or jnp.result_type(*(tensor.dtype for tensor in layers)).name
+    if sharding is not None and rule.transposed and len(layers) > 1:
+        # One stack can be a third of a large model. JAX transposes each layer as it splits it.
         like = jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), sharding=sharding)
-        return place_layers((block(name).T for name in rule.names), like)
-    else:
-        stack = np.empty((len(rule.names), *rule.block), dtype)
-        for index, name in enumerate(rule.names):
-            stack[index] = block(name)
-    host = stack.swapaxes(-1, -2) if rule.transposed else stack
-    return place(host.reshape(shape), sharding).block_until_ready()
+        return place_layers((gather([each], rule.rows, dtype)[0].T for each in layers), like)
+    stack = gather(layers, rule.rows, dtype, rule.transposed)
+    return place(stack.reshape(shape), sharding).block_until_ready()
 
 
 class Stored(NamedTuple):
@@ -202,13 +200,39 @@ def export_tensors(
     params: Mapping[str, Any], table: NameTable, head: str
 ) -> Iterator[tuple[str, np.ndarray]]:
     """A flat tree's tensors as transformers saves them, one at a time."""
+    return ((name, np.asarray(tensor)) for name, tensor in export_lazily(params, table, head))
+
+
+def export_lazily(
+    params: Mapping[str, Any], table: NameTable, head: str
+) -> Iterator[tuple[str, "_Exported"]]:
+    """The same, but each tensor takes no memory until NumPy is asked for it."""
     shapes = {path: leaf.shape for path, leaf in params.items()}
     rules = _rules(table, head, shapes)
     for paths, names, _ in stored_tensors(table, head, shapes):
         rule, prefix = rules[paths[0]], _prefix(table, head, paths[0])
         ours = rule.block[::-1] if rule.transposed else rule.block
         stacks = [np.asarray(params[path]).reshape(len(names), *ours) for path in paths]
-        for index, name in enumerate(names):
-            blocks = [stack[index].T if rule.transposed else stack[index] for stack in stacks]
-            tensor = blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
-            yield prefix + name, np.ascontiguousarray(tensor)
+        shape = len(paths) * rule.block[0], *rule.block[1:]
+        dtype = jnp.result_type(*(stack.dtype for stack in stacks))
+        for name, *blocks in zip(names, *stacks, strict=True):
+            yield prefix + name, _Exported(shape, dtype, blocks, rule.transposed)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Exported:
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    blocks: list[np.ndarray]
+    transposed: bool
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if len(self.blocks) == 1 and not self.transposed:
+            return np.array(self.blocks[0], dtype, copy=copy, order="C")
+        tensor = np.empty(self.shape, dtype or self.dtype)
+        for block, rows in zip(self.blocks, np.split(tensor, len(self.blocks)), strict=True):
+            if self.transposed:
+                transpose(InMemory("A kernel", block), 0, rows)
+            else:
+                rows[...] = block
+        return tensor

@@ -1,14 +1,13 @@
 """The files in which sentence-transformers says how token states become one vector."""
 
 import dataclasses
-import json
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
 from flaxmodels.configs.errors import UserError, check_choice
 from flaxmodels.configs.fields import Size, checked
-from flaxmodels.convert.folders import CONFIG, Folder, json_bytes
+from flaxmodels.convert.folders import CONFIG, Folder, json_bytes, parse_json
 from flaxmodels.convert.tensors import PICKLE, SAFETENSORS
 
 MODULES = "modules.json"
@@ -54,9 +53,7 @@ def read_files(folder: Folder) -> dict[str, bytes]:
     """All of the folder's sentence-transformers files, by name; none for a plain model."""
     if not folder.has(MODULES):
         return {}
-    modules = folder.read_json(MODULES, kind=list)
-    if not all(_is_module(module) for module in modules):
-        raise UserError(f"Each entry of {MODULES} in {folder.label} needs a path and a type.")
+    modules = _modules(folder.read_text(MODULES), f"{MODULES} in {folder.label}")
     names = [MODULES, _MODEL_CONFIG, _ENCODER_CONFIG]
     for module in modules:
         if path := _inner_path(module):
@@ -70,7 +67,7 @@ def embedding_config(files: Mapping[str, bytes]) -> EmbeddingConfig:
     """What the files of `read_files` ask for."""
     if MODULES not in files:
         return EmbeddingConfig()
-    modules = json.loads(files[MODULES])
+    modules = _modules(files[MODULES], MODULES)
     kinds = [_kind(module) for module in modules]
     if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
         raise UserError(
@@ -81,7 +78,8 @@ def embedding_config(files: Mapping[str, bytes]) -> EmbeddingConfig:
     if pooling_file not in files:
         raise UserError(f"{MODULES} asks for {pooling_file}, which the checkpoint lacks.")
     pooling, model, encoder = (
-        _settings(files, name) for name in (pooling_file, _MODEL_CONFIG, _ENCODER_CONFIG)
+        parse_json(files.get(name, b"{}"), name)
+        for name in (pooling_file, _MODEL_CONFIG, _ENCODER_CONFIG)
     )
     for key in _UNSUPPORTED:
         if encoder.get(key):
@@ -127,8 +125,12 @@ def embedding_files(config: EmbeddingConfig, width: int) -> dict[str, bytes]:
     return {name: json_bytes(content) for name, content in contents.items()}
 
 
-def _is_module(entry: Any) -> bool:
-    return isinstance(entry, dict) and all(isinstance(entry.get(k), str) for k in ("path", "type"))
+def _modules(content: str | bytes, label: str) -> list[dict[str, str]]:
+    modules = parse_json(content, label, list)
+    for entry in modules:
+        if not isinstance(entry, dict) or {type(entry.get(k)) for k in ("path", "type")} != {str}:
+            raise UserError(f"Each entry of {label} needs a path and a type.")
+    return modules
 
 
 def _kind(module: dict[str, str]) -> str:
@@ -140,10 +142,3 @@ def _kind(module: dict[str, str]) -> str:
 def _inner_path(module: dict[str, str]) -> PurePosixPath | None:
     path = PurePosixPath(module["path"])
     return None if path == PurePosixPath() else path
-
-
-def _settings(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
-    try:
-        return dict(json.loads(files.get(name, b"{}")))
-    except (ValueError, TypeError) as error:
-        raise UserError(f"{name} is not a JSON object: {error}") from error

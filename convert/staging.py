@@ -9,7 +9,7 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from etils import epath
@@ -18,20 +18,22 @@ from flaxmodels.configs.errors import UserError
 from flaxmodels.convert.folders import (
     ADAPTER_CONFIG,
     CONFIG,
+    MANIFEST,
+    PARTIAL,
+    SPARE,
     Folder,
     as_path,
     check_version,
     copy_file,
+    folder_at,
     in_bucket,
     json_bytes,
     list_files,
-    open_folder,
 )
 
-MANIFEST = "flaxmodels.json"
 VERSION = 2
 
-_PARTIAL = ".flaxmodels-partial-"
+_CONFIGS = (CONFIG, ADAPTER_CONFIG)
 
 
 def saved_files(folder: Folder) -> list[str]:
@@ -40,7 +42,7 @@ def saved_files(folder: Folder) -> list[str]:
     check_version(folder.label, manifest.get("version"), VERSION)
     files = manifest.get("files")
     if not isinstance(files, list) or {*map(type, files)} - {str}:
-        raise UserError(f"{MANIFEST} in {folder.label} is damaged.")
+        raise folder.unreadable(MANIFEST, "its list of files is damaged")
     return files
 
 
@@ -52,16 +54,17 @@ def check_destination(destination: str | os.PathLike[str], overwrite: bool = Fal
     if not target.is_dir():
         raise UserError(f"{destination} is a file. Give a new folder.")
     if not (target / MANIFEST).exists():  # Spares listing all below a folder such as home.
-        names = (path.name for path in target.iterdir() if not path.name.startswith(_PARTIAL))
+        names = (path.name for path in target.iterdir() if not path.name.startswith(PARTIAL))
         present, listed = set(names), set()
     else:
-        present, listed = set(_files(target)), {*saved_files(open_folder(target)), MANIFEST}
+        present, listed = set(_files(target)), {*saved_files(folder_at(target)), MANIFEST}
     if foreign := sorted(present - listed):
         raise UserError(
             f"{destination} holds {foreign[0]}, which no save of ours put there. Give a new folder."
         )
     # Without its config, a save was cut off before anything could load it.
-    if present and not overwrite and CONFIG not in listed - present:
+    is_whole = (present and CONFIG not in listed - present) or (target / SPARE / MANIFEST).exists()
+    if is_whole and not overwrite:
         raise UserError(
             f"{destination} holds an earlier save. Give a new folder, or replace it with "
             "overwrite=True (--overwrite)."
@@ -76,17 +79,19 @@ def staged_folder(
     check_destination(destination, overwrite)
     target = as_path(destination)
     if in_bucket(target):
-        workplace, prefix = Path(tempfile.gettempdir()), _PARTIAL
+        workplace, prefix = Path(tempfile.gettempdir()), PARTIAL
     else:
         target = epath.Path(Path(target).resolve())
         pinned = _is_pinned(Path(target))
         workplace = Path(target if pinned else target.parent)
-        prefix = f"{_PARTIAL}{target.name}-"
+        prefix = f"{PARTIAL}{target.name}-"
     staging = workplace / f"{prefix}{uuid.uuid4().hex}"
     try:
         staging.mkdir(parents=True)
     except OSError as error:
-        raise UserError(f"Cannot write {destination}: {error.strerror}.") from error
+        raise UserError(
+            f"Cannot write {destination}: {error.strerror}. Give a folder that you may write to."
+        ) from error
     try:
         for name, content in files.items():
             (staging / name).parent.mkdir(parents=True, exist_ok=True)
@@ -95,12 +100,14 @@ def staged_folder(
         names = _files(epath.Path(staging))
         (staging / MANIFEST).write_bytes(json_bytes({"version": VERSION, "files": names}))
         check_destination(destination, overwrite)
-        if not in_bucket(target):
-            _flush(staging)
-        if in_bucket(target) or pinned:
-            _fill(target, staging, names)
+        if in_bucket(target):
+            _upload(target, epath.Path(staging), names)
         else:
-            _swap(Path(target), staging, workplace / f"{prefix}{uuid.uuid4().hex}")
+            _flush(staging)
+            if pinned:
+                _fill(target, epath.Path(staging), names, _move)
+            else:
+                _swap(Path(target), staging, workplace / f"{prefix}{uuid.uuid4().hex}")
     finally:
         shutil.rmtree(staging, ignore_errors=True)
     if not in_bucket(target):
@@ -136,18 +143,44 @@ def _swap(target: Path, staging: Path, aside: Path) -> None:
         raise
 
 
-def _fill(target: epath.Path, staging: Path, names: list[str]) -> None:
+def _upload(target: epath.Path, staging: epath.Path, names: list[str]) -> None:
+    """Nothing can be renamed in a bucket, so a whole spare stands in while a save is replaced."""
+    spare = target / SPARE
+    if not _files(target) or (spare / MANIFEST).exists():
+        _fill(target, staging, names, copy_file)
+    else:
+        _clear(spare, list_files(spare))
+        for name in [*names, MANIFEST]:
+            copy_file(staging / name, spare / name)
+        _fill(target, spare, names, lambda source, copy: source.copy(copy))  # On the server.
+    _clear(spare, sorted(list_files(spare), key=lambda name: name != MANIFEST))
+
+
+def _fill(
+    target: epath.Path,
+    source: epath.Path,
+    names: list[str],
+    put: Callable[[epath.Path, epath.Path], object],
+) -> None:
     """File by file: the config goes first and comes last, so that nothing loads between."""
-    for name in sorted(_files(target), key=lambda name: (name != CONFIG, name == MANIFEST)):
-        (target / name).unlink()
-    for name in [MANIFEST, *sorted(names, key=lambda name: name in (CONFIG, ADAPTER_CONFIG))]:
-        if in_bucket(target):
-            copy_file(epath.Path(staging / name), target / name)
-        else:  # The earlier save is gone by now, so this must not need room on the disk.
-            (target / name).parent.mkdir(parents=True, exist_ok=True)
-            (staging / name).rename(Path(target / name))
+    _clear(
+        target, sorted(_files(target), key=lambda name: (name not in _CONFIGS, name == MANIFEST))
+    )
+    for name in [MANIFEST, *sorted(names, key=lambda name: name in _CONFIGS)]:
+        put(source / name, target / name)
+
+
+def _move(source: epath.Path, target: epath.Path) -> None:
+    """The earlier save is gone by now, so this must not need room on the disk."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    source.rename(target)
+
+
+def _clear(folder: epath.Path, names: list[str]) -> None:
+    for name in names:
+        (folder / name).unlink()
 
 
 def _files(root: epath.Path) -> list[str]:
     """The files below `root`, but for those of unfinished saves."""
-    return [name for name in list_files(root) if not name.startswith(_PARTIAL)]
+    return [name for name in list_files(root) if not name.startswith(PARTIAL)]

@@ -4,7 +4,8 @@ Here a tree is flat, keyed by paths such as `model/norm/scale`, and the transfor
 `model/` even without a head, so that a path means the same whatever the head.
 """
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -44,8 +45,17 @@ class StoredWeights(Protocol):
     ) -> dict[str, jax.Array]:
         """Some faultless parameters of that tree, on their devices, in `dtype` or as stored."""
 
+
+class PlainWeights(StoredWeights, Protocol):
+    """Weights that are not quantized yet."""
+
     def matrices(self, head: str, shapes: Shapes, path: str) -> list[Matrix]:
         """A faultless kernel or embedding of that tree, layer by layer."""
+
+
+def largest_first(paths: Iterable[str], shapes: Shapes) -> list[str]:
+    """A parameter is on the host while it is copied, so the large ones go while there is room."""
+    return sorted(paths, key=lambda path: (path != EMBEDDING, -math.prod(shapes[path]), path))
 
 
 def input_axes(path: str, shape: tuple[int, ...]) -> slice:
@@ -74,6 +84,8 @@ def faults_of(name: str, expected: tuple[int, ...], found: Any) -> list[str]:
     """What is wrong with a tensor that has a `shape` and a `dtype`, or is None."""
     if found is None:
         return [f"{name} is missing"]
+    if not (hasattr(found, "shape") and hasattr(found, "dtype")):
+        return [f"{name} is not an array"]
     if tuple(found.shape) != expected:
         return [f"{name} has the shape {list(found.shape)}, expected {list(expected)}"]
     if str(found.dtype) not in DTYPES:

@@ -1,116 +1,130 @@
 """PyTorch's named tensors: read from safetensors, pickles or memory, written as safetensors."""
 
-import dataclasses
-import shutil
+import json
+import math
+import os
+import weakref
 import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from flaxmodels.configs.errors import UserError
-from flaxmodels.convert.folders import CONFIG, Folder, json_bytes
+from flaxmodels.convert.copying import InMemory, Tensor, in_threads
+from flaxmodels.convert.folders import Folder, json_bytes
 
 SAFETENSORS = "model.safetensors"
 PICKLE = "pytorch_model.bin"
+INDEX = ".index.json"
 MAX_SHARD_BYTES = 5 * 10**9
 
-_INDEX = ".index.json"
 _DTYPE_NAMES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
-
-
-class Tensor(NamedTuple):
-    """A stored tensor, not yet read. `rows` is anything that slices as the tensor does."""
-
-    shape: tuple[int, ...]
-    dtype: str
-    rows: Any
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        """Rows `start` to `stop`, as an array that shares its memory with nothing."""
-        rows = self.rows[start:stop]
-        if isinstance(rows, np.ndarray) and not isinstance(self.rows, np.ndarray):
-            return rows
-        if hasattr(rows, "detach"):
-            import torch
-
-            rows = rows.detach().cpu()
-            if self.dtype == "bfloat16":  # NumPy has none of its own, so the bits go over.
-                rows = rows.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-        return np.asarray(rows).copy()
+_DTYPE_CODES = {name: code for code, name in _DTYPE_NAMES.items()}
+# A safetensors file is the length of its header in so many bytes, the header, and the tensors.
+_LENGTH_BYTES = 8
 
 
 def from_state_dict(state: Mapping[str, Any]) -> dict[str, Tensor]:
     """The tensors of a PyTorch state dict, or of a dict of arrays under PyTorch's names."""
     for name, value in state.items():
-        if not isinstance(name, str) or not hasattr(value, "shape"):
+        if not (isinstance(name, str) and hasattr(value, "shape") and hasattr(value, "dtype")):
             raise UserError(
                 f"A state dict maps names to tensors, but {name!r} holds a {type(value).__name__}."
             )
+        if getattr(value, "is_meta", False):
+            raise UserError(f"{name} is on PyTorch's meta device, so it has no values.")
     return {
-        name: Tensor(tuple(value.shape), str(value.dtype).removeprefix("torch."), value)
+        name: (_InTorch if hasattr(value, "detach") else InMemory)(name, value)
         for name, value in state.items()
     }
 
 
+class _InTorch(InMemory):
+    def read(self, start: int, stop: int) -> np.ndarray:
+        import torch
+
+        rows = self._array[start:stop].detach().cpu()
+        if self.dtype == "bfloat16":  # NumPy has none of its own, so the bits go over.
+            return rows.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        return rows.numpy()
+
+
+def weight_files(folder: Folder) -> list[str]:
+    """The names of a transformers folder's one file of weights, or of its index and shards."""
+    for name in (SAFETENSORS, PICKLE):
+        if folder.has(name):
+            return [name]
+        if folder.has(index := name + INDEX):
+            places = folder.read_json(index).get("weight_map")
+            if not isinstance(places, dict) or {*map(type, places.values())} != {str}:
+                raise folder.unreadable(index, "it has no weight_map from tensors to files")
+            return [index, *sorted(set(places.values()))]
+    raise UserError(
+        f"{folder.label} has no weights: neither {SAFETENSORS} nor {PICKLE}, an index of shards "
+        "or Orbax's params/_METADATA. Download or copy the checkpoint again."
+    )
+
+
 def from_folder(folder: Folder) -> dict[str, Tensor]:
     """The tensors of a transformers folder, in one file or in shards."""
-    for name, read in ((SAFETENSORS, read_safetensors), (PICKLE, _read_pickle)):
-        if folder.has(name):
-            return read(folder, name)
-        if folder.has(name + _INDEX):
-            shards = {shard: read(folder, shard) for shard in _shard_names(folder, name + _INDEX)}
-            return _joined(shards)
-    raise UserError(f"{folder.label} has no {SAFETENSORS}, {PICKLE} or index of shards.")
-
-
-def _shard_names(folder: Folder, index: str) -> list[str]:
-    places = folder.read_json(index).get("weight_map")
-    if not isinstance(places, dict) or {*map(type, places.values())} != {str}:
-        raise UserError(f"{index} in {folder.label} has no weight_map from tensors to files.")
-    return sorted(set(places.values()))
-
-
-def _joined(shards: dict[str, dict[str, Tensor]]) -> dict[str, Tensor]:
+    first, *shards = weight_files(folder)
+    read = read_safetensors if first.startswith(SAFETENSORS) else _read_pickle
+    tensors: dict[str, Tensor] = {}
     places: dict[str, str] = {}
-    for shard, tensors in shards.items():
-        for name in tensors:
-            if places.setdefault(name, shard) != shard:
-                raise UserError(f"{name} is in both {places[name]} and {shard}.")
-    return {name: shards[shard][name] for name, shard in places.items()}
-
-
-def read_safetensors(folder: Folder, name: str) -> dict[str, Tensor]:
-    try:
-        # A mapped file would stay in memory beside the arrays that are read from it.
-        file = safetensors.safe_open(folder.path(name), "numpy", backend="pread")
-    except safetensors.SafetensorError as error:
-        raise _unreadable(folder, name, str(error)) from error
-    path, tensors = folder.path(name), {}
-    for key in file.keys():  # noqa: SIM118
-        whole = file.get_slice(key)
-        dtype = _DTYPE_NAMES.get(whole.get_dtype(), whole.get_dtype())
-        tensors[key] = Tensor(tuple(whole.get_shape()), dtype, _Rows(path, key, whole))
+    for file in shards or [first]:
+        for name, tensor in read(folder, file).items():
+            if places.setdefault(name, file) != file:
+                raise UserError(f"{name} is in both {places[name]} and {file} in {folder.label}.")
+            tensors[name] = tensor
     return tensors
 
 
-@dataclasses.dataclass(frozen=True)
-class _Rows:
-    """Slicing an unmapped tensor reads all of it, so a part comes from a short-lived map."""
+def read_safetensors(folder: Folder, name: str) -> dict[str, Tensor]:
+    """The library checks the header. It cannot read into our arrays, so `_InFile` reads."""
+    path = folder.path(name)
+    try:
+        with safetensors.safe_open(path, "numpy", backend="pread") as checked:
+            keys = checked.keys()
+    except safetensors.SafetensorError as error:
+        raise folder.unreadable(name, str(error)) from error
+    file = _OpenFile(path)
+    length = int.from_bytes(os.pread(file.descriptor, _LENGTH_BYTES, 0), "little")
+    header = json.loads(os.pread(file.descriptor, length, _LENGTH_BYTES))
+    return {key: _InFile(key, header[key], file, _LENGTH_BYTES + length) for key in keys}
 
-    path: Path
-    key: str
-    whole: Any
 
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        if rows.stop - rows.start == self.whole.get_shape()[0]:
-            return self.whole[rows]
-        with safetensors.safe_open(self.path, "numpy") as file:
-            return file.get_slice(self.key)[rows]
+class _OpenFile:
+    """Stays the same file for as long as it is used, even if another takes its name."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+
+
+class _InFile(Tensor):
+    """Never mapped, since a model would then change or crash when its file is overwritten."""
+
+    def __init__(self, name: str, entry: dict[str, Any], file: _OpenFile, start: int) -> None:
+        super().__init__(name, entry["shape"], _DTYPE_NAMES.get(entry["dtype"], entry["dtype"]))
+        self._file, self._offset = file, start + entry["data_offsets"][0]
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        rows = np.empty((stop - start, *self.shape[1:]), self.dtype)
+        self.copy_to(rows, start)
+        return rows
+
+    def copy_to(self, out: np.ndarray, start: int) -> None:
+        if out.dtype != self.dtype:
+            return super().copy_to(out, start)
+        raw, offset = out.view(np.uint8), start * math.prod(self.shape[1:]) * out.itemsize
+        runs = [raw] if raw.flags.c_contiguous else list(raw)
+        if os.preadv(self._file.descriptor, runs, self._offset + offset) != out.nbytes:
+            raise UserError(f"{self._file.path} was cut short while it was read. Load it again.")
+        return None
 
 
 def _read_pickle(folder: Folder, name: str) -> dict[str, Tensor]:
@@ -125,42 +139,33 @@ def _read_pickle(folder: Folder, name: str) -> dict[str, Tensor]:
     try:
         state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:  # Foreign bytes fail in whatever way their opcodes lead to.
-        raise _unreadable(folder, name, "it is damaged, or holds more than weights") from error
+        raise folder.unreadable(name, "it is damaged, or holds more than weights") from error
     if not isinstance(state, Mapping):
-        raise _unreadable(folder, name, "it holds no state dict")
+        raise folder.unreadable(name, "it holds no state dict")
     return from_state_dict(state)
 
 
-def _unreadable(folder: Folder, name: str, reason: str) -> UserError:
-    with folder.path(name).open("rb") as file:
-        if file.read(23) == b"version https://git-lfs":
-            reason = "it is a Git LFS pointer; run `git lfs pull`"
-    return UserError(f"Cannot read {name} in {folder.label}: {reason}.")
+def write_safetensors(folder: Path, tensors: Iterable[tuple[str, Any]]) -> None:
+    """Writes one file, or shards and their index.
 
-
-def write_safetensors(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
-    """Writes one file, or shards and their index. One shard is in memory at a time."""
+    A tensor has a `shape` and a `dtype`, and becomes a NumPy array only while it is written.
+    """
     contents: list[list[str]] = []
-    shard: dict[str, np.ndarray] = {}
+    shard: dict[str, Any] = {}
     total_bytes = shard_bytes = 0
 
     def flush() -> None:
-        path = folder / f"{len(contents)}.shard"
-        try:
-            safetensors.numpy.save_file(shard, path, metadata={"format": "pt"})
-        except safetensors.SafetensorError as error:
-            raise OSError(f"Cannot write the weights: {error}") from error
-        shutil.copymode(folder / CONFIG, path)  # The library makes its files private.
+        _write_shard(folder / f"{len(contents)}.shard", shard)
         contents.append(list(shard))
         shard.clear()
 
     for name, tensor in tensors:
-        if shard and shard_bytes + tensor.nbytes > MAX_SHARD_BYTES:
+        if shard and shard_bytes + _size(tensor) > MAX_SHARD_BYTES:
             flush()
             shard_bytes = 0
         shard[name] = tensor
-        shard_bytes += tensor.nbytes
-        total_bytes += tensor.nbytes
+        shard_bytes += _size(tensor)
+        total_bytes += _size(tensor)
     flush()
 
     if len(contents) == 1:
@@ -172,4 +177,29 @@ def write_safetensors(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -
         (folder / f"{number}.shard").rename(folder / file)
         places |= dict.fromkeys(names, file)
     index = {"metadata": {"total_size": total_bytes}, "weight_map": dict(sorted(places.items()))}
-    (folder / (SAFETENSORS + _INDEX)).write_bytes(json_bytes(index))
+    (folder / (SAFETENSORS + INDEX)).write_bytes(json_bytes(index))
+
+
+def _write_shard(path: Path, tensors: Mapping[str, Any]) -> None:
+    """The file that the library would write, which needs all of the tensors in memory at once."""
+    entries: dict[str, Any] = {}
+    end = 0
+    for name in sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name)):
+        tensor = tensors[name]
+        span = [end, end := end + _size(tensor)]
+        code = _DTYPE_CODES[tensor.dtype.name]
+        entries[name] = {"dtype": code, "shape": tensor.shape, "data_offsets": span}
+    text = json.dumps({"__metadata__": {"format": "pt"}, **entries}, separators=(",", ":"))
+    header = (text + " " * (-len(text) % _LENGTH_BYTES)).encode()
+    start = path.write_bytes(len(header).to_bytes(_LENGTH_BYTES, "little") + header)
+
+    def write(name: str) -> None:
+        with path.open("r+b") as file:
+            file.seek(start + entries[name]["data_offsets"][0])
+            file.write(np.ascontiguousarray(tensors[name]).view(np.uint8).data)
+
+    in_threads(write, entries)
+
+
+def _size(tensor: Any) -> int:
+    return math.prod(tensor.shape) * tensor.dtype.itemsize

@@ -15,6 +15,8 @@ import pytest
 import flaxmodels as fm
 from flaxmodels.cli import main
 from flaxmodels.convert.folders import open_folder
+from flaxmodels.convert.stored import flatten, unflatten
+from flaxmodels.loading.quantized import abstract_matrix, is_quantizable
 from tests.helpers import tiny_model, tiny_torch_model
 
 MODERNBERT = "answerdotai/ModernBERT-base"
@@ -75,6 +77,15 @@ def tiny_loaded(family="ultrabert", head="masked-lm", **settings):
 def assert_same_params(first, second):
     same = functools.partial(np.testing.assert_array_equal, strict=True)
     jax.tree.map(same, first.params, second.params)
+
+
+def abstract_params(params, head, scheme):
+    """What quantizing would make of a tree of `ShapeDtypeStruct`s, to compile with."""
+    flat = {
+        path: abstract_matrix(scheme, path, x.shape, x.dtype) if is_quantizable(path) else x
+        for path, x in flatten(params, head).items()
+    }
+    return unflatten(flat, head)
 
 
 def edit_json(path, **changes):

@@ -11,7 +11,9 @@ from flaxmodels.cli.output import JsonFlag, print_json, printable
 
 def convert(
     source: options.Model,
-    destination: Annotated[str, typer.Argument(help="A new folder, on disk or in a bucket.")],
+    destination: Annotated[
+        str, typer.Argument(help="A new folder, on disk or in a bucket.", metavar="DESTINATION")
+    ],
     format: Annotated[
         str | None,
         typer.Option("--to", help="orbax or transformers; by default the one that MODEL is not."),

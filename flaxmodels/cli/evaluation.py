@@ -1,5 +1,6 @@
 """`flaxmodels eval` and `flaxmodels verify`."""
 
+import traceback
 from collections.abc import Sequence
 from math import inf
 from typing import Annotated, Any
@@ -13,7 +14,7 @@ from flaxmodels.cli.output import JsonFlag, print_json, print_json_list, printab
 
 def evaluate(
     models: Annotated[
-        list[str], typer.Argument(help="Hub ids or folders, a row each.", metavar="MODEL...")
+        list[str], typer.Argument(help="Hub ids or folders, a row each.", metavar="MODEL")
     ],
     task: Annotated[
         str,
@@ -102,18 +103,31 @@ def verify(
     overwrite: options.Overwrite = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Compare each layer with transformers. Exits with 1 if one departs."""
+    """Compare each layer with transformers. Exits with 1 if one departs, or 2 on an error."""
     from flaxmodels.readers import read_lines
 
-    found = fm.verify(
-        model,
-        against,
-        record=record,
-        overwrite=overwrite,
-        text=None if text is None else "\n".join(read_lines(text)),
-        length=length,
-        **_given(head=head, dtype=dtype, quantize=quantize, attention=attention, revision=revision),
+    loading = _given(
+        head=head, dtype=dtype, quantize=quantize, attention=attention, revision=revision
     )
+    try:
+        own_text = None if text is None else "\n".join(read_lines(text))
+        found = fm.verify(
+            model,
+            against,
+            record=record,
+            overwrite=overwrite,
+            text=own_text,
+            length=length,
+            **loading,
+        )
+    # Any of these would otherwise exit with 1, which here is a verdict on the checkpoint.
+    except fm.UserError:
+        raise
+    except (OSError, ImportError) as error:
+        raise fm.UserError(str(error)) from error
+    except Exception as error:
+        traceback.print_exc()
+        raise typer.Exit(2) from error
     if as_json:
         stages = [
             each._asdict() | {"passed": each.passed} | ({} if each.error < inf else {"error": None})

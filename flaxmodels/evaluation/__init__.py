@@ -19,7 +19,7 @@ from flaxmodels.evaluation.ner import NamedEntities
 from flaxmodels.evaluation.qa import QuestionAnswering
 from flaxmodels.evaluation.retrieval import Retrieval
 from flaxmodels.evaluation.similarity import Similarity
-from flaxmodels.evaluation.task import Data, Task, loaded
+from flaxmodels.evaluation.task import Data, Task, loaded, opened
 from flaxmodels.loading import LoadedModel
 from flaxmodels.loading.loader import Source
 from flaxmodels.quantization.quantized import SCHEMES
@@ -90,6 +90,8 @@ def results(
         check_choice("A precision to compare", name, PRECISIONS)
     if compare and options.get("quantize"):
         raise UserError("Give quantize or compare, not both: compare takes int8 and int4 too.")
+    if not models:
+        raise UserError("The list of models is empty.")
     task_options = _take_options(task, options)
     scorer: Task = TASKS[task](data, **task_options)  # type: ignore[call-arg]
     paths = [data] if isinstance(data, str | os.PathLike) else data
@@ -99,14 +101,14 @@ def results(
         "data_sha256": provenance.data_hash(scorer.files),
     }
 
-    def result(source: Candidate, loading: dict[str, Any]) -> dict[str, Any]:
+    def result(name: str, source: Candidate, loading: dict[str, Any]) -> dict[str, Any]:
         start = time.perf_counter()
         model, commit = loaded(scorer.load, source, loading)
         scores = scorer.score(model, batch_tokens, progress)
         return {
-            **{name: x if math.isfinite(x) else None for name, x in scores.metrics.items()},
+            **{key: x if math.isfinite(x) else None for key, x in scores.metrics.items()},
             "task": task,
-            "model": provenance.model_name(source),
+            "model": name,
             "revision": commit or provenance.weights_hash(model),
             **provenance.precision(model),
             **about_data,
@@ -117,11 +119,12 @@ def results(
             "seconds": round(time.perf_counter() - start, 2),
         }
 
-    for model in models[1:]:  # A mistyped name fails now, and not when its turn comes.
-        provenance.hub_commit(model, options)
-    for model in models:
+    # A mistyped name fails now, and not when its turn comes.
+    waiting = [(provenance.model_name(model), opened(model, options)) for model in models]
+    while waiting:  # A bucket's files are copied here, and go when their folder does.
+        name, source = waiting.pop(0)
         for precision in [PRECISIONS[name] for name in compare] or [{}]:
-            yield result(model, options | precision)
+            yield result(name, source, options | precision)
 
 
 def _take_options(task: str, options: dict[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from flaxmodels import readers
 from flaxmodels.evaluation.correlation import pearson, spearman
-from flaxmodels.evaluation.task import Data, Scores, Task, with_split
+from flaxmodels.evaluation.task import Data, Scores, Task
 from flaxmodels.loading import LoadedModel
 from flaxmodels.loading.inputs import max_length as model_limit
 from flaxmodels.pipelines import TextClassificationPipeline
@@ -24,9 +24,7 @@ class Classification(Task):
         columns: Mapping[str, str] | None = None,
         max_length: int | None = None,
     ) -> None:
-        data = with_split(data, split)
-        self.files = readers.source_files(data, split="test")
-        self.records = list(readers.read_labelled(data, split="test", columns=columns))
+        self.read(readers.read_labelled, data, split, columns)
         self.max_length = max_length
 
     def score(

@@ -9,7 +9,7 @@ import numpy as np
 from flaxmodels import readers
 from flaxmodels.configs.errors import UserError
 from flaxmodels.evaluation.log_probs import Answer, LogProbs, Probe
-from flaxmodels.evaluation.task import Data, Scores, Task, with_split
+from flaxmodels.evaluation.task import Data, Scores, Task
 from flaxmodels.loading import LoadedModel
 from flaxmodels.tokenizer import Tokenizer
 
@@ -18,11 +18,6 @@ _TEXTS_AT_ONCE = 1024
 
 
 class _TextTask(Task):
-    def __init__(self, data: Data, split: str | None, columns: Mapping[str, str] | None) -> None:
-        data = with_split(data, split)
-        self.files = readers.source_files(data, split="test")
-        self.records = list(readers.read_texts(data, split="test", columns=columns))
-
     def _tokens(self, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
         """Each text's ids, without the special tokens that frame it."""
         for first in range(0, len(self.records), _TEXTS_AT_ONCE):
@@ -45,7 +40,7 @@ class Perplexity(_TextTask):
         max_length: int | None = None,
         stride: int | None = None,
     ) -> None:
-        super().__init__(data, split, columns)
+        self.read(readers.read_texts, data, split, columns)
         self.max_length, self.stride = max_length, stride
 
     @classmethod
@@ -97,7 +92,7 @@ class MaskedLoss(_TextTask):
             raise UserError(f"mask_ratio must be above 0 and at most 1, not {mask_ratio}.")
         if seed < 0:
             raise UserError(f"seed must not be negative, but is {seed}.")
-        super().__init__(data, split, columns)
+        self.read(readers.read_texts, data, split, columns)
         self.max_length, self.mask_ratio, self.seed = max_length, mask_ratio, seed
 
     def score(

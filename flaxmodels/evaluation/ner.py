@@ -8,7 +8,7 @@ import numpy as np
 from flaxmodels import readers
 from flaxmodels.configs.errors import UserError
 from flaxmodels.evaluation.classification import f1
-from flaxmodels.evaluation.task import Data, Scores, Task, with_split
+from flaxmodels.evaluation.task import Data, Scores, Task
 from flaxmodels.loading import LoadedModel
 from flaxmodels.loading.inputs import max_length as model_limit
 from flaxmodels.pipelines import TokenClassificationPipeline
@@ -33,9 +33,7 @@ class NamedEntities(Task):
         max_length: int | None = None,
         stride: int | None = None,
     ) -> None:
-        data = with_split(data, split)
-        self.files = readers.source_files(data, split="test")
-        self.records = list(readers.read_tagged(data, split="test", columns=columns))
+        self.read(readers.read_tagged, data, split, columns)
         self.max_length, self.stride = max_length, stride
 
     def predict(

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from etils import epath
 
-from flaxmodels.convert.folders import CONFIG, HUB_OPTIONS, Folder, HubFolder, open_folder
+from flaxmodels.convert.folders import HUB_OPTIONS, Folder
 from flaxmodels.loading import LoadedModel
 from flaxmodels.loading.loaded_model import to_host
 
@@ -23,19 +23,8 @@ def model_name(source: Any) -> str:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else "state dict"
 
 
-def hub_commit(source: Any, options: Mapping[str, Any]) -> str | None:
-    """The commit that a hub id stands for now. It fails early for a source that is not there."""
-    if not isinstance(source, str | os.PathLike):
-        return None
-    return folder_commit(open_folder(source, **hub_options(options)))
-
-
-def hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: options[key] for key in HUB_OPTIONS if key in options}
-
-
 def folder_commit(folder: Folder) -> str | None:
-    return folder.path(CONFIG).parent.name if isinstance(folder, HubFolder) else None
+    return folder.commit
 
 
 def precision(model: LoadedModel) -> dict[str, str | None]:

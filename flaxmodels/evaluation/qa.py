@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 
 from flaxmodels import readers
-from flaxmodels.evaluation.task import Data, Scores, Task, with_split
+from flaxmodels.evaluation.task import Data, Scores, Task
 from flaxmodels.loading import LoadedModel
 from flaxmodels.loading.inputs import max_length as model_limit
 from flaxmodels.pipelines import QuestionAnsweringPipeline
@@ -32,9 +32,7 @@ class QuestionAnswering(Task):
         max_length: int | None = None,
         stride: int | None = None,
     ) -> None:
-        data = with_split(data, split)
-        self.files = readers.source_files(data, split="test")
-        self.records = list(readers.read_questions(data, split="test", columns=columns))
+        self.read(readers.read_questions, data, split, columns)
         self.unanswerable = sum(not record.answers for record in self.records)
         self.max_length, self.stride = max_length, stride
 

@@ -5,6 +5,7 @@ rest of the corpus streams past and is counted where it comes ahead of one. Noth
 """
 
 import collections
+import dataclasses
 import itertools
 import logging
 import math
@@ -102,7 +103,8 @@ class Retrieval(Task):
                     waiting.append(document.id)
                     yield text
 
-        vectors = embedder.vectors(stream(), document_prompt, progress)
+        total = self.documents - len(self.relevant) + len(texts)
+        vectors = embedder.vectors(_Counted(stream(), total), document_prompt, progress)
         by_text = dict(zip(texts, vectors, strict=False))
         judgements = [
             _Judgement(query, document, self.relevant[document])
@@ -114,6 +116,20 @@ class Retrieval(Task):
         tally.count(_Candidate(waiting.popleft(), vector, None) for vector in vectors)
         tally.count(_Candidate(id, by_text[text], text) for text in texts for id in copies[text])
         return {each[:2]: int(n) + 1 for each, n in zip(judgements, tally.ahead, strict=True)}
+
+
+@dataclasses.dataclass
+class _Counted:
+    """A stream that tells the progress bar how many texts it has at most."""
+
+    texts: Iterator[str]
+    total: int
+
+    def __iter__(self) -> Iterator[str]:
+        return self.texts
+
+    def __len__(self) -> int:
+        return self.total
 
 
 class _Judgement(NamedTuple):

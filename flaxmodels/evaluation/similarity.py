@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from flaxmodels import readers
 from flaxmodels.evaluation.correlation import pearson, spearman
-from flaxmodels.evaluation.task import Data, Scores, Task, with_split
+from flaxmodels.evaluation.task import Data, Scores, Task
 from flaxmodels.evaluation.vectors import Embedder
 from flaxmodels.loading import LoadedModel
 
@@ -20,9 +20,7 @@ class Similarity(Task):
         prompt_name: str | None = None,
         prompt: str | None = None,
     ) -> None:
-        data = with_split(data, split)
-        self.files = readers.source_files(data, split="test")
-        self.records = list(readers.read_scored_pairs(data, split="test", columns=columns))
+        self.read(readers.read_scored_pairs, data, split, columns)
         self.max_length, self.prompt_name, self.prompt = max_length, prompt_name, prompt
 
     def score(

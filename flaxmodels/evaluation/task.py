@@ -2,14 +2,14 @@
 
 import abc
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 
-from flaxmodels import loading, sharding
+from flaxmodels import loading, readers, sharding
 from flaxmodels.configs.errors import UserError
-from flaxmodels.evaluation import provenance
+from flaxmodels.convert.folders import Folder, hub_options_in, open_folder
 from flaxmodels.loading.loader import Source
 
 Data = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -30,7 +30,7 @@ class Scores(NamedTuple):
 
 
 class Task(abc.ABC):
-    """A subclass's `__init__(data, *, options...)` reads and checks the data, and sets `files`.
+    """A subclass's `__init__(data, *, options...)` calls `read`, or sets `files` itself.
 
     So bad data fails before any model is loaded, and one task scores any number of models.
     """
@@ -40,6 +40,18 @@ class Task(abc.ABC):
     files: Sequence[os.PathLike[str]]
     # What a reader gave, if the task keeps it.
     records: Sequence[Any] = ()
+
+    def read(
+        self,
+        reader: Callable[..., Iterable[Any]],
+        data: Data,
+        split: str | None,
+        columns: Mapping[str, str] | None,
+    ) -> None:
+        """Sets `files` and `records`, from the split that is named or else the one for testing."""
+        data = with_split(data, split)
+        self.files = readers.source_files(data, split="test")
+        self.records = list(reader(data, split="test", columns=columns))
 
     @property
     def sources(self) -> list[str]:
@@ -91,10 +103,15 @@ def loaded(
         if options:
             raise UserError(f"The model is loaded already, so pass {', '.join(options)} to load.")
         return source, None
-    commit = provenance.hub_commit(source, options)
-    return load(
-        source, **on_all_devices(options) | ({"revision": commit} if commit else {})
-    ), commit
+    source = opened(source, options)
+    commit = source.commit if isinstance(source, Folder) else None
+    return load(source, **on_all_devices(options)), commit
+
+
+def opened(source: Any, options: Mapping[str, Any]) -> Any:
+    """The folder that a name stands for now. Any other source stays as it is."""
+    is_name = isinstance(source, str | os.PathLike)
+    return open_folder(source, **hub_options_in(options)) if is_name else source
 
 
 def on_all_devices(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from flaxmodels.configs.errors import UserError, check_choice
+from flaxmodels.configs.errors import check_choice
 from flaxmodels.loading import LoadedModel
 from flaxmodels.pipelines import EmbeddingPipeline
 
@@ -35,19 +35,13 @@ class Embedder(EmbeddingPipeline):
     def vectors(
         self, texts: Iterable[str], prompt: str, progress: bool | None
     ) -> Iterator[np.ndarray]:
-        for vector in self.stream(
+        return self.stream(
             texts,
             prompt=prompt,
             normalize_embeddings=self.function == "cosine",
             max_length=self.max_length,
             progress=progress,
-        ):
-            # NaN loses no comparison, so it would rank first.
-            if not np.isfinite(vector).all():
-                raise UserError(
-                    "The model's embeddings hold NaN or infinity, so they have no score."
-                )
-            yield vector
+        )
 
     def paired(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """The similarity of each row of `first` to the same row of `second`."""

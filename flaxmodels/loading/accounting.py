@@ -1,8 +1,8 @@
 """Settles, for every parameter, whether it is read, new, or at fault."""
 
 import functools
-import types
 from collections.abc import Callable, Collection
+from types import MappingProxyType
 
 import jax
 
@@ -16,8 +16,18 @@ _FAULTS_SHOWN = 10
 
 @functools.lru_cache(maxsize=16)
 def flat_shapes(config: ModelConfig, head: str) -> Shapes:
-    tree = models.param_shapes(models.model_class(config, head)(config))
-    return types.MappingProxyType({path: leaf.shape for path, leaf in flatten(tree, head).items()})
+    """The model's own `init` gives them. Tracing it is slow, so it gets two layers of one type."""
+    depth = min(config.num_hidden_layers, 2)
+    alike = (
+        {"layer_types": config.layer_types[:1] * depth} if "layer_types" in config.to_dict() else {}
+    )
+    shallow = config.replace(num_hidden_layers=depth, **alike)
+    tree = models.param_shapes(models.model_class(config, head)(shallow))
+    shapes = {path: leaf.shape for path, leaf in flatten(tree, head).items()}
+    for path, (stacked, *rest) in shapes.items():
+        if path.startswith("model/layers/"):
+            shapes[path] = (stacked + config.num_hidden_layers - depth, *rest)
+    return MappingProxyType(shapes)
 
 
 def stored_head(
@@ -27,7 +37,10 @@ def stored_head(
     for architecture in config.architectures[:1]:
         if head := models.head_of(architecture):
             return head
-        raise UserError(f"The checkpoint is a {architecture}, whose head is not supported.")
+        raise UserError(
+            f"The checkpoint is a {architecture}, whose head is not supported. Save its "
+            "transformer alone, with transformers' AutoModel."
+        )
     fitting = []
     for head in models.family_heads(config):
         if not survey(head, flat_shapes(config, head)).unknown:
@@ -76,5 +89,6 @@ def new_params(model: models.Model, wanted: Shardings, seed: int) -> dict[str, j
 
 def head_name(model: models.Model) -> str:
     """The head of one of our classes, or of a user's subclass of one."""
-    ours = (cls for cls in type(model).__mro__ if cls.__name__ in models.__all__)
+    known = models.family_heads(model.config).values()
+    ours = (cls for cls in type(model).__mro__ if cls in known)
     return models.head_of(next(ours).__name__) or NO_HEAD

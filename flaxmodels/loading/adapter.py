@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from flaxmodels import models
-from flaxmodels.configs import ModelConfig, config_from_dict
+from flaxmodels.configs import ModelConfig
 from flaxmodels.configs.errors import UserError
+from flaxmodels.configs.fields import checked
 from flaxmodels.convert import peft, tensors
 from flaxmodels.convert.folders import ADAPTER_CONFIG, CONFIG, Folder, is_hub_id, open_folder
 from flaxmodels.convert.names import TABLES
@@ -24,13 +25,13 @@ def with_base(
         return folder
     settings, revision = folder.read_json(ADAPTER_CONFIG), None
     if base is None:
-        base, revision = str(settings.get("base_model_name_or_path")), settings.get("revision")
+        base = str(settings.get("base_model_name_or_path"))
+        revision = checked("the adapter's revision", settings.get("revision"), str | None)
         # A checkpoint may not send us to other folders of this machine.
         if not is_hub_id(base):
             raise UserError(
                 f"{folder.label} is a LoRA adapter for {base}, which is not on the hub. Name that "
-                "model yourself, as in load(ADAPTER, base=MODEL), or export with "
-                "lora.export=merged."
+                "model yourself, with base=MODEL (--base MODEL), or export with lora.export=merged."
             )
     return AdaptedFolder(folder, open_folder(base, **hub_options | {"revision": revision}))
 
@@ -38,8 +39,8 @@ def with_base(
 class AdaptedFolder(Folder):
     def __init__(self, folder: Folder, base: Folder) -> None:
         super().__init__(f"{folder.label} on {base.label}")
-        self._folder, self._base = folder, base
-        self._base_config = config_from_dict(base.read_json(CONFIG))
+        self._folder, self._base, self.commit = folder, base, folder.commit
+        self._base_config = base.read_config()
         self._table = TABLES[self._base_config.model_type]
         self._adapter = peft.Adapter(folder, self._table)
 
@@ -51,6 +52,11 @@ class AdaptedFolder(Folder):
         return self._config() if name == CONFIG else super().read_json(name, *args, **named)
 
     def weights(self, config: ModelConfig) -> PyTorchWeights:
+        if config.model_type != self._base_config.model_type:
+            raise UserError(
+                f"The adapter {self._folder.label} is for a {config.model_type}, and "
+                f"{self._base.label} is a {self._base_config.model_type}. Give its own base."
+            )
         table, stored = self._table, tensors.from_folder(self._base)
         base = {table.canonical(name): tensor for name, tensor in stored.items()}
         if (head := _head(config)) and head != _head(self._base_config):
@@ -68,7 +74,8 @@ class AdaptedFolder(Folder):
         config, task = self._base_config, self._adapter.settings.get("task_type")
         for head in (head for head, name in peft.TASK_TYPES.items() if name == task):
             config = config.replace(architectures=[models.model_class(config, head).__name__])
-        if classifier := self._adapter.whole.get(f"{self._table.heads['classifier']}.weight"):
+        classifier = self._adapter.whole.get(f"{self._table.heads['classifier']}.weight")
+        if classifier and classifier.shape:
             config = config.replace(num_labels=classifier.shape[0])
         return config.to_dict()
 

@@ -7,7 +7,7 @@ import logging
 import math
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -20,7 +20,7 @@ from flaxmodels.configs import ModelConfig
 from flaxmodels.configs.errors import UserError, check_choice
 from flaxmodels.convert import folders, staging, stored
 from flaxmodels.convert.names import TABLES
-from flaxmodels.convert.pytorch import export_tensors
+from flaxmodels.convert.pytorch import export_lazily
 from flaxmodels.convert.tensors import write_safetensors
 from flaxmodels.inference import jit_inference
 from flaxmodels.layers.cache import KVCache, bucket_capacity
@@ -33,6 +33,15 @@ from flaxmodels.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 FORMATS = ("transformers", "orbax")
+
+# What ported scripts ask of a PyTorch model, and what to do here.
+_PORTED = {
+    **dict.fromkeys(["eval", "requires_grad_"], "Leave it out: a call runs without dropout."),
+    **dict.fromkeys(["to", "cuda", "cpu", "device"], "Leave it out: JAX places the arrays."),
+    **dict.fromkeys(["half", "float", "bfloat16"], "Pass dtype to load."),
+    **dict.fromkeys(["parameters", "state_dict"], "The weights are in params."),
+    "save_pretrained": "Use save.",
+}
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -75,6 +84,13 @@ class LoadedModel:
         name, dtype = type(self.model).__name__, np.dtype(self.model.dtype)
         return f"<{name}: {self.num_parameters:,} parameters, {self.quantize or dtype}>"
 
+    if not TYPE_CHECKING:  # Or any misspelt attribute would pass the type checker.
+
+        def __getattr__(self, name: str) -> Any:
+            if name in _PORTED:
+                raise AttributeError(f"A loaded model has no {name}. {_PORTED[name]}")
+            return object.__getattribute__(self, name)
+
     def under_mesh(self) -> contextlib.AbstractContextManager[Any]:
         """The context in which `model.apply` must run for attention kernels to see the mesh."""
         return contextlib.nullcontext() if self.mesh is None else jax.set_mesh(self.mesh)
@@ -109,6 +125,8 @@ class LoadedModel:
                 "only with use_cache=True."
             )
         past_key_values = others.pop("past_key_values", None)
+        if others.pop("return_dict", None) is False:
+            raise UserError("Leave return_dict out: outputs are read by name, as in output.logits.")
         given = {"input_ids": input_ids, "attention_mask": attention_mask, **others}
         given = {name: values for name, values in given.items() if values is not None}
         static: dict[str, Any] = {
@@ -223,7 +241,7 @@ class LoadedModel:
                 write_params(staged / folders.ORBAX_PARAMS, tree)
             else:
                 table = TABLES[config.model_type]
-                write_safetensors(staged, export_tensors(params, table, self.head))
+                write_safetensors(staged, export_lazily(params, table, self.head))
 
 
 @functools.partial(jit_inference, static_argnums=(0, 1))

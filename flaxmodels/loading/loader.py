@@ -16,20 +16,26 @@ from flaxmodels.attention import backends
 from flaxmodels.configs import ModelConfig, config_from_dict
 from flaxmodels.configs.errors import UserError, check_choice
 from flaxmodels.convert import sentence_transformers, staging, tensors
-from flaxmodels.convert.folders import CONFIG, GENERATION_CONFIG, HUB_OPTIONS, Folder, open_folder
+from flaxmodels.convert.folders import (
+    GENERATION_CONFIG,
+    HUB_OPTIONS,
+    Folder,
+    hub_options_in,
+    open_folder,
+)
 from flaxmodels.convert.names import TABLES
 from flaxmodels.convert.pytorch import PyTorchWeights
-from flaxmodels.convert.stored import DTYPES, EMBEDDING, StoredWeights, unflatten
+from flaxmodels.convert.stored import DTYPES, EMBEDDING, PlainWeights, StoredWeights, unflatten
 from flaxmodels.loading.accounting import account, flat_shapes, new_params, stored_head
 from flaxmodels.loading.adapter import AdaptedFolder, with_base
 from flaxmodels.loading.loaded_model import FORMATS, LoadedModel
-from flaxmodels.loading.quantized import QuantizedWeights, read_quantizing
+from flaxmodels.loading.quantized import QuantizedWeights, QuantizingWeights
 from flaxmodels.quantization import SCHEMES
 from flaxmodels.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-Source = str | os.PathLike[str] | Mapping[str, Any]
+Source = str | os.PathLike[str] | Folder | Mapping[str, Any]
 
 # Keywords of transformers' `from_pretrained` that ported scripts bring along, and what to do.
 _PORTED = {
@@ -90,14 +96,13 @@ def load(
         label, tokenizer, files = "The state dict", None, {}
         own_config = _as_config(config)
         config = own_config.replace(**options)
-        weights: StoredWeights | QuantizedWeights = PyTorchWeights(
-            tensors.from_state_dict(source), TABLES[config.model_type]
-        )
-    elif isinstance(source, str | os.PathLike):
+        stored = PyTorchWeights(tensors.from_state_dict(source), TABLES[config.model_type])
+        weights = _quantizing(stored, quantize)
+    elif isinstance(source, str | os.PathLike | Folder):
         folder = with_base(open_folder(source, **hub_options), base, hub_options)
         staging.saved_files(folder)  # Refuses the format of a later release.
         label, files = folder.label, usage_files(folder)
-        own_config = _as_config(folder.read_json(CONFIG) if config is None else config)
+        own_config = folder.read_config() if config is None else _as_config(config)
         config = own_config.replace(**options)
         tokenizer = _tokenizer(folder)
         weights = _stored_weights(folder, config, quantize)
@@ -113,10 +118,7 @@ def load(
 
     shardings = _shardings(shapes, mesh)
     kept = {path: shardings[path] for path in shapes if path not in new}
-    if quantize is None or isinstance(weights, QuantizedWeights):
-        params = weights.read(own_head, own_shapes, kept, dtype)
-    else:
-        params = read_quantizing(weights, quantize, own_head, own_shapes, kept, dtype)
+    params = weights.read(own_head, own_shapes, kept, dtype)
     dtype = params[EMBEDDING].dtype.name
     cls = models.model_class(config, head)
     config = config.replace(architectures=[cls.__name__], dtype=dtype)
@@ -145,8 +147,9 @@ def convert_checkpoint(
     """
     check_choice("format", format, (None, *FORMATS))
     staging.check_destination(destination, overwrite)
-    hub_options = {key: options[key] for key in HUB_OPTIONS if key in options}
-    is_orbax = not isinstance(source, Mapping) and open_folder(source, **hub_options).orbax_params
+    if isinstance(source, str | os.PathLike):
+        source = open_folder(source, **hub_options_in(options))
+    is_orbax = isinstance(source, Folder) and source.orbax_params
     # The model does not run, so its weights need not fit an accelerator.
     has_cpu = "cpu" in (os.environ.get("JAX_PLATFORMS") or "cpu")
     with jax.default_device("cpu" if has_cpu else None):
@@ -209,13 +212,12 @@ def _tokenizer(folder: Folder) -> Tokenizer | None:
     return None
 
 
-def _stored_weights(
-    folder: Folder, config: ModelConfig, quantize: str | None
-) -> StoredWeights | QuantizedWeights:
+def _stored_weights(folder: Folder, config: ModelConfig, quantize: str | None) -> StoredWeights:
     if isinstance(folder, AdaptedFolder):
-        return folder.weights(config)
+        return _quantizing(folder.weights(config), quantize)
     if not folder.orbax_params:
-        return PyTorchWeights(tensors.from_folder(folder), TABLES[config.model_type])
+        table = TABLES[config.model_type]
+        return _quantizing(PyTorchWeights(tensors.from_folder(folder), table), quantize)
     from flaxmodels.convert.orbax import OrbaxWeights
 
     stored = OrbaxWeights(folder.orbax_params)
@@ -224,4 +226,8 @@ def _stored_weights(
         raise UserError(
             f"{folder.label} is in {quantized.scheme}. For {quantize}, load what it was made from."
         )
-    return quantized or stored
+    return quantized or _quantizing(stored, quantize)
+
+
+def _quantizing(stored: PlainWeights, scheme: str | None) -> StoredWeights:
+    return stored if scheme is None else QuantizingWeights(stored, scheme)

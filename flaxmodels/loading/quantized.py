@@ -1,25 +1,25 @@
 """Quantized weights from a checkpoint: made as they are read, or stored that way."""
 
 import dataclasses
-import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
-from flax import traverse_util
 from jax.typing import DTypeLike
 
 from flaxmodels import sharding
 from flaxmodels.convert.placing import place, place_layers
 from flaxmodels.convert.stored import (
     EMBEDDING,
+    NO_HEAD,
+    PlainWeights,
     Shapes,
     Shardings,
-    StoredWeights,
     Survey,
     flatten,
     input_axes,
+    largest_first,
     survey_tree,
     unflatten,
 )
@@ -40,35 +40,37 @@ def is_quantizable(path: str) -> bool:
 def abstract_params(params: Mapping[str, Any], head: str, scheme: str) -> dict[str, Any]:
     """What quantizing would make of a tree of `ShapeDtypeStruct`s, to plan or compile with."""
     flat = {
-        path: _abstract(scheme, path, x.shape, x.dtype, None) if is_quantizable(path) else x
+        path: abstract_matrix(scheme, path, x.shape, x.dtype) if is_quantizable(path) else x
         for path, x in flatten(params, head).items()
     }
     return unflatten(flat, head)
 
 
-def read_quantizing(
-    weights: StoredWeights,
-    scheme: str,
-    head: str,
-    shapes: Shapes,
-    wanted: Shardings,
-    dtype: str | None,
-) -> dict[str, Any]:
-    """`weights.read`, with each matrix quantized on its way."""
-    plain = {path: wanted[path] for path in wanted if not is_quantizable(path)}
-    params: dict[str, Any] = weights.read(head, shapes, plain, dtype)
-    for path in sorted(
-        wanted.keys() - plain, key=lambda p: (p != EMBEDDING, -math.prod(shapes[p]))
-    ):
-        matrices = weights.matrices(head, shapes, path)
-        dtype = dtype or matrices[0].dtype
-        like = _abstract(scheme, path, shapes[path], dtype, wanted[path])
-        layers = (quantize_matrix(matrix.read, like) for matrix in matrices)
-        if like.shape == like.layer_shape:
-            params[path] = jax.tree.map(lambda host, x: place(host, x.sharding), next(layers), like)
-        else:
-            params[path] = place_layers(layers, like)
-    return params
+@dataclasses.dataclass
+class QuantizingWeights:
+    """Plain weights, whose matrices are quantized as they are read."""
+
+    stored: PlainWeights
+    scheme: str
+
+    def survey(self, head: str, shapes: Shapes) -> Survey:
+        return self.stored.survey(head, shapes)
+
+    def read(
+        self, head: str, shapes: Shapes, wanted: Shardings, dtype: str | None
+    ) -> dict[str, Any]:
+        plain = {path: wanted[path] for path in wanted if not is_quantizable(path)}
+        params: dict[str, Any] = self.stored.read(head, shapes, plain, dtype)
+        for path in largest_first(wanted.keys() - plain, shapes):
+            matrices = self.stored.matrices(head, shapes, path)
+            dtype = dtype or matrices[0].dtype
+            like = abstract_matrix(self.scheme, path, shapes[path], dtype, wanted[path])
+            layers = (quantize_matrix(matrix.read, like) for matrix in matrices)
+            if like.shape == like.layer_shape:
+                params[path] = jax.tree.map(lambda x, y: place(x, y.sharding), next(layers), like)
+            else:
+                params[path] = place_layers(layers, like)
+        return params
 
 
 def as_arrays(params: Mapping[str, Any]) -> dict[str, Any]:
@@ -89,10 +91,10 @@ class QuantizedWeights:
 
     @classmethod
     def of(cls, stored: "OrbaxWeights") -> "QuantizedWeights | None":
-        tree = stored.tree.get("model", stored.tree)
-        words = traverse_util.flatten_dict(tree, sep="/").get("embed_tokens/embedding/values")
+        head = "" if "model" in stored.tree else NO_HEAD
+        words = flatten(stored.tree, head).get(f"{EMBEDDING}/values")
         for name, scheme in SCHEMES.items():
-            if words is not None and words.shape[1:2] == (scheme.group // scheme.per_word,):
+            if getattr(words, "shape", ())[1:2] == (scheme.group // scheme.per_word,):
                 return cls(stored, name)
         return None
 
@@ -103,7 +105,7 @@ class QuantizedWeights:
             faults[path] = [
                 f"{name} is missing, or is not {array.dtype} {list(array.shape)}"
                 for name, array in as_arrays({path: like}).items()
-                if (x := found.pop(name, None)) is None
+                if not hasattr(x := found.pop(name, None), "shape")
                 or (tuple(x.shape), x.dtype) != (array.shape, array.dtype)
             ]
         plain = survey_tree(found, {path: shapes[path] for path in shapes if path not in faults})
@@ -129,14 +131,14 @@ class QuantizedWeights:
     ) -> dict[str, Quantized]:
         found = flatten(self.stored.tree, head)
         return {
-            path: _abstract(self.scheme, path, shapes[path], dtype, wanted[path])
+            path: abstract_matrix(self.scheme, path, shapes[path], dtype, wanted[path])
             for path in wanted
             if is_quantizable(path) and path not in found
         }
 
 
-def _abstract(
-    scheme: str, path: str, shape: tuple[int, ...], dtype: DTypeLike, placed: Any
+def abstract_matrix(
+    scheme: str, path: str, shape: tuple[int, ...], dtype: DTypeLike, placed: Any = None
 ) -> Quantized:
     """The parameter's quantized form, on the mesh of the sharding `placed`, if there is one."""
     like = Quantized.abstract(scheme, shape, input_axes(path, shape), jnp.dtype(dtype))

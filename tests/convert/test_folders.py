@@ -1,5 +1,7 @@
 """Where checkpoints lie, and what a save may and may not do to the place."""
 
+import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -134,6 +136,40 @@ def test_an_interrupted_upload_does_not_load_and_is_finished_by_the_next(
         fm.load("gs://bucket/model")
     model.save("gs://bucket/model")
     assert_same_params(fm.load("gs://bucket/model"), model)
+
+
+def test_a_save_in_a_bucket_outlives_a_replacement_that_is_cut_off_at_any_step(
+    model, bucket, monkeypatch, tmp_path
+):
+    place, other, steps_left, found = "gs://bucket/model", tiny_loaded(seed=1), 0, []
+
+    def failing(usual):
+        def step(*arguments):
+            nonlocal steps_left
+            if (steps_left := steps_left - 1) < 0:
+                raise OSError("connection lost")
+            return usual(*arguments)
+
+        return step
+
+    def scale(loaded):
+        return float(loaded.params["model"]["norm"]["scale"][0])
+
+    for cut in itertools.count():
+        model.save(place, overwrite=True)  # This mends whatever the last one left.
+        assert len(list_files(tmp_path / "cloud")) == 5
+        steps_left = cut
+        with monkeypatch.context() as patch, contextlib.suppress(OSError):
+            patch.setattr(staging, "copy_file", failing(staging.copy_file))
+            for name in ("unlink", "copy"):
+                patch.setattr(cls := type(epath.Path(place)), name, failing(getattr(cls, name)))
+            other.save(place, overwrite=True)
+        found.append([scale(model), scale(other)].index(scale(fm.load(place))))
+        with pytest.raises(fm.UserError, match="earlier save"):
+            model.save(place)
+        if steps_left >= 0:
+            break
+    assert found == [0] * 5 + [1] * 16
 
 
 def test_hub_options_reach_the_hub_client(tmp_path):
@@ -282,6 +318,7 @@ def test_json_files_saved_on_windows(model, saved):
         ({"head": "mlm"}, "masked-lm"),
         ({"dtype": "int8"}, "bfloat16"),
         ({"num_label": 3}, "Did you mean num_labels"),
+        ({"self": 1}, "no setting self"),
         ({"revision": "main"}, "is a folder"),
         ({"attention": "flash"}, "xla"),
         ({"attn_implementation": "sdpa"}, "Leave it out"),
@@ -298,6 +335,7 @@ def test_bad_sources(saved):
         (saved / "absent", "neither a folder nor a hub id"),
         (saved / "config.json", "is a file"),
         (saved.parent, r"no config\.json"),
+        ("http://x/y", "is a URL"),
         ({}, "pass config"),
         (None, "NoneType"),
     ]:

@@ -15,6 +15,21 @@ pytestmark = pytest.mark.slow
 _LOCAL_BASE = {"rope_parameters": {"sliding_attention": {"rope_theta": 10_100.0}}}
 
 
+def cut_scifact(source, target, queries, others):
+    """The first test queries, their abstracts, and the first of the other abstracts."""
+    header, *lines = (source / "qrels/test.tsv").read_text().splitlines(keepends=True)
+    kept = list(dict.fromkeys(line.split()[0] for line in lines))[:queries]
+    lines = [line for line in lines if line.split()[0] in kept]
+    judged = {line.split()[1] for line in lines}
+    with (source / "corpus.jsonl").open("rb") as file:
+        corpus = {json.loads(line)["_id"]: line for line in file}
+    wanted = judged.union([name for name in corpus if name not in judged][:others])
+    (target / "qrels").mkdir(parents=True)
+    (target / "qrels/test.tsv").write_text("".join([header, *lines]))
+    (target / "queries.jsonl").write_bytes((source / "queries.jsonl").read_bytes())
+    (target / "corpus.jsonl").write_bytes(b"".join(corpus[x] for x in corpus if x in wanted))
+
+
 @pytest.mark.parametrize(
     ("name", "weight_layer", "overrides"),
     [
@@ -95,9 +110,7 @@ def trained_embedder(folder, shared, corpus):
 
 def test_scifact_in_ultrabert_embeds_files_scores_as_in_pytorch(shared, tmp_path):
     pytest.importorskip("pytrec_eval")
-    benchmarks("evaluation").cut_scifact(
-        shared / "data/scifact", data := tmp_path / "cut", 300, 500
-    )
+    cut_scifact(shared / "data/scifact", data := tmp_path / "cut", 300, 500)
     corpus = list(map(json.loads, (data / "corpus.jsonl").read_text().splitlines()))
     theirs = trained_embedder(folder := tmp_path / "model", shared, corpus)
 

@@ -4,15 +4,20 @@ import dataclasses
 import json
 import shutil
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 import flaxmodels as fm
+from flaxmodels.evaluation import verification
 from flaxmodels.evaluation.verification import trace
 from tests.checkpoints import edit_json, run_command, tiny_tokenizer, torch_folder
 from tests.evaluation.samples import add_embedding_files, causal_tokenizer
+from tests.fuzzing import altered, capped, fuzz
 
 slow = pytest.mark.slow
 
@@ -242,6 +247,31 @@ def test_bad_recordings_are_refused(source, recorded, tmp_path, monkeypatch):
         later.setattr(trace, "VERSION", 2)
         good.save(file)
     refused("format version 2.*Upgrade")
+
+
+@fuzz(25)
+@given(st.data())
+def test_any_damage_to_a_recording_is_refused_or_judged(source, recorded, tmp_path, data):
+    model, file, arrays = fm.load(source), tmp_path / "bad.trace", load_file(recorded)
+    assert fm.verify(model, recorded)  # Compiles before the cap.
+    name = data.draw(st.sampled_from(sorted(arrays)) | st.just("flaxmodels.trace"))
+    if name == "flaxmodels.trace":
+        about = data.draw(altered(json.loads(arrays[name].tobytes())))
+        arrays[name] = np.frombuffer(json.dumps(about).encode(), np.uint8)
+    else:
+        x = arrays[name]
+        changes = [x[:0], x[1:], x[..., :0], x[..., 1:], x[None], x.astype(bool), x + 999, -1 - x]
+        arrays[name] = changes[data.draw(st.integers(0, len(changes) - 1))].copy()
+    save_file(arrays, file)
+    with capped():
+        fm.verify(model, file)
+
+
+@pytest.mark.parametrize("error", [OSError("No space left"), RuntimeError("No memory left")])
+def test_only_a_departure_exits_with_1(source, capsys, monkeypatch, error):
+    monkeypatch.setattr(verification, "trace_pytorch", mock.Mock(side_effect=error))
+    status, _, errors = run_command(capsys, "verify", source)
+    assert (status, str(error) in errors) == (2, True)
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,9 @@ import numpy as np
 
 from flaxmodels import loading
 from flaxmodels.attention import backends
-from flaxmodels.configs import ModelConfig, config_from_dict
+from flaxmodels.configs import ModelConfig
 from flaxmodels.configs.errors import UserError, check_choice
-from flaxmodels.convert.folders import CONFIG, as_path, open_folder
+from flaxmodels.convert.folders import as_path, hub_options_in, is_hub_id, open_folder
 from flaxmodels.convert.stored import DTYPES
 from flaxmodels.evaluation import provenance
 from flaxmodels.evaluation.task import on_all_devices
@@ -114,26 +114,35 @@ def verify(
         **options: the keywords of `load`. `dtype` is float32, the strictest test, unless given.
             With `head="none"`, the source's head is not expected.
     """
-    hub_options, config = provenance.hub_options(options), None
+    hub_options, config = hub_options_in(options), None
     if not isinstance(model, loading.LoadedModel):
         options = {"dtype": "float32", **on_all_devices(options)}
         # `load` checks these too, but only once transformers has had its slow turn.
         for name, choices in _LOAD_CHOICES.items():
             if isinstance(options.get(name), str):
                 check_choice(name, options[name], choices)
-        folder = with_base(open_folder(model, **hub_options), options.get("base"), hub_options)
-        config = config_from_dict(folder.read_json(CONFIG))
+        folder = open_folder(model, **hub_options)
+        whole = with_base(folder, options.get("base"), hub_options)
+        config = whole.read_config()
+        if against is None and (folder.orbax_params or whole is not folder):
+            raise UserError(
+                f"transformers cannot run {model}, which holds Orbax weights or an adapter. Give "
+                "the checkpoint that it should equal, or a recording of that, with --against."
+            )
     elif against is None or options.keys() - hub_options.keys():
         raise UserError("A loaded model needs `against`, and takes none of load's options.")
     if record is not None:
         check_destination(record, overwrite)
 
-    if against is not None and isinstance(model, str | os.PathLike):
-        hub_options.pop("revision", None)  # It is the model's.
-    trace = _trace(model if against is None else against, text, length, hub_options)  # type: ignore[arg-type]
+    if against is None:
+        trace = trace_pytorch(provenance.model_name(model), folder, text, length)
+    else:
+        if not isinstance(model, loading.LoadedModel):
+            hub_options.pop("revision", None)  # It is the model's.
+        trace = _trace(against, text, length, hub_options)
     if record is not None:
         trace.save(record, overwrite)
-    loaded = model if isinstance(model, loading.LoadedModel) else loading.load(model, **options)
+    loaded = model if isinstance(model, loading.LoadedModel) else loading.load(folder, **options)
     _check_comparable(loaded.config, trace)
 
     precisions = [*provenance.precision(loaded).values()]
@@ -157,6 +166,8 @@ def _trace(
     source: Location, text: str | None, length: int | None, hub_options: dict[str, Any]
 ) -> Trace:
     path = as_path(source)
+    if not path.exists() and not (isinstance(source, str) and is_hub_id(source)):
+        raise UserError(f"{source} is neither a recording, a folder nor a hub id.")
     if path.is_dir() or not path.exists():
         folder = open_folder(source, **hub_options)
         return trace_pytorch(os.fspath(source), folder, text, length)
@@ -174,7 +185,7 @@ def _check_comparable(config: ModelConfig, trace: Trace) -> None:
         if getattr(config, name) != size:
             raise UserError(
                 f"The model has {name}={getattr(config, name)} and {trace.source} has {size}, so "
-                "one is no conversion of the other."
+                "one is no conversion of the other. Give the model's own source with --against."
             )
 
 

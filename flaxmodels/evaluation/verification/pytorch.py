@@ -10,20 +10,23 @@ from typing import Any
 import numpy as np
 
 from flaxmodels import models
-from flaxmodels.configs import ModelConfig, config_from_dict
+from flaxmodels.configs import ModelConfig
 from flaxmodels.configs.errors import UserError
-from flaxmodels.convert import sentence_transformers, tensors
-from flaxmodels.convert.folders import CONFIG, GENERATION_CONFIG, Folder, json_bytes
-from flaxmodels.evaluation.provenance import folder_commit
+from flaxmodels.convert import tensors
+from flaxmodels.convert.folders import CONFIG, Folder, json_bytes
+from flaxmodels.convert.names import TABLES
+from flaxmodels.convert.pytorch import PyTorchWeights
+from flaxmodels.convert.stored import NO_HEAD
 from flaxmodels.evaluation.verification.settings import settings_of
 from flaxmodels.evaluation.verification.trace import Trace
+from flaxmodels.loading.accounting import flat_shapes, refuse_faults, stored_head
+from flaxmodels.loading.loader import usage_files
 from flaxmodels.tokenizer import Tokenizer
 
 # The long text goes so far past the window and fills whole blocks. The short one is a third.
 _PAST_WINDOW, _BLOCK = 256, 128
 _MOST_CHARACTERS_PER_TOKEN = 16
 _HEAD_POSITIONS, _DIRECTIONS, _TOKENS_AT_ONCE = 32, 8, 8192
-_INDEX = ".index.json"
 _OTHER_SCRIPTS = "Naïve Zoë paid €1,234.50 in 東京 on 2024-03-09.\n\n"
 # Some keys of a checkpoint's files make transformers open other files, or fetch code.
 _CONFIG_KEYS_WITHHELD = re.compile(r"auto_map|_files?$|_implementation$|^transformers_weights$")
@@ -31,18 +34,25 @@ _TOKENIZER_TEXTS_PASSED = re.compile(r"_tokens?$|_side$|^tokenizer_class$|^added
 
 
 def trace_pytorch(name: str, folder: Folder, text: str | None, length: int | None) -> Trace:
+    # What can be refused without transformers comes first, since importing that takes seconds.
+    config = folder.read_config()
+    length = _length(config, length)
+    if folder.orbax_params:
+        raise UserError(
+            f"transformers cannot read the Orbax weights of {folder.label}. Give the checkpoint "
+            "that they came from with --against."
+        )
+    _check_weights(folder, config)
+    own_tokenizer = Tokenizer.from_folder(folder) if folder.has("tokenizer.json") else None
     try:
         import torch
         import transformers
     except ImportError as error:
         raise UserError(
-            "verify needs torch and transformers. Install the verify extra, or run verify --record "
-            "FILE on a machine that has them and pass that file to --against here."
+            "verify needs torch and transformers: `pip install torch transformers`. Or run verify "
+            "--record FILE on a machine that has them, and pass that file to --against here."
         ) from error
 
-    config = config_from_dict(folder.read_json(CONFIG))
-    length = _length(config, length)
-    own_tokenizer = Tokenizer.from_folder(folder) if folder.has("tokenizer.json") else None
     model, tokenizer = _load(name, folder, config)
     rng = np.random.default_rng(0)
     if tokenizer is not None:
@@ -79,16 +89,13 @@ def trace_pytorch(name: str, folder: Folder, text: str | None, length: int | Non
         ]
         every_id = torch.arange(config.vocab_size).split(_TOKENS_AT_ONCE)
         vocabulary = np.concatenate([embed(ids[None])[0].numpy() @ directions for ids in every_id])
-    files = sentence_transformers.read_files(folder)
-    if folder.has(GENERATION_CONFIG):
-        files[GENERATION_CONFIG] = folder.path(GENERATION_CONFIG).read_bytes()
     return Trace(
         source=name,
-        revision=folder_commit(folder),
+        revision=folder.commit,
         library=f"transformers {transformers.__version__}",
         head=head,
         stored_dtype=config.dtype or "float32",
-        settings=settings_of(config, head, own_tokenizer, files),
+        settings=settings_of(config, head, own_tokenizer, usage_files(folder)),
         texts=texts,
         lengths=tuple(map(len, rows)),
         input_ids=np.concatenate(rows, dtype=np.int32),
@@ -98,6 +105,17 @@ def trace_pytorch(name: str, folder: Folder, text: str | None, length: int | Non
         normed=states[-1],
         positions=np.concatenate(list(map(np.add, kept, starts)), dtype=np.int32),
         logits=np.concatenate(logits),
+    )
+
+
+def _check_weights(folder: Folder, config: ModelConfig) -> None:
+    """transformers would build whatever the config asks for, however large, and only then look."""
+    weights = PyTorchWeights(tensors.from_folder(folder), TABLES[config.model_type])
+    head = stored_head(weights.survey, config, None if config.architectures else NO_HEAD)
+    faults = weights.survey(head, flat_shapes(config, head)).faults
+    refuse_faults(
+        f"{folder.label} does not match its config",
+        [fault for each in faults.values() for fault in each],
     )
 
 
@@ -122,17 +140,7 @@ def _texts(text: str | None, length: int) -> tuple[str, ...]:
 @contextlib.contextmanager
 def _confined(folder: Folder) -> Iterator[Path]:
     """The checkpoint for transformers to read, with nothing in it that points elsewhere."""
-    if folder.orbax_params:
-        raise UserError(
-            f"transformers cannot read the Orbax weights of {folder.label}. Give the checkpoint "
-            "that they came from with --against."
-        )
-    tensors.from_folder(folder)  # Refuses files that are damaged, or shards outside the folder.
-    kinds = (kind + end for kind in (tensors.SAFETENSORS, tensors.PICKLE) for end in ("", _INDEX))
-    weights = next(filter(folder.has, kinds))
-    names = {weights, *filter(folder.has, ["tokenizer.json"])}
-    if weights.endswith(_INDEX):
-        names |= set(folder.read_json(weights)["weight_map"].values())
+    names = {*tensors.weight_files(folder), *filter(folder.has, ["tokenizer.json"])}
     config = folder.read_json(CONFIG)
     tokens = folder.read_json("special_tokens_map.json", {})
     tokens |= folder.read_json("tokenizer_config.json", {})
@@ -153,12 +161,25 @@ def _confined(folder: Folder) -> Iterator[Path]:
         yield Path(root)
 
 
+@contextlib.contextmanager
+def _without_bars() -> Iterator[None]:
+    from transformers.utils import logging
+
+    shown = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if shown:
+            logging.enable_progress_bar()
+
+
 def _load(name: str, folder: Folder, config: ModelConfig) -> tuple[Any, Any]:
     """transformers' model, and its tokenizer if there is one."""
     import transformers
 
     head = next(filter(None, map(models.head_of, config.architectures)), "none")
-    with _confined(folder) as root:
+    with _confined(folder) as root, _without_bars():
         try:
             model_class = getattr(transformers, models.model_class(config, head).__name__)
             model, report = model_class.from_pretrained(

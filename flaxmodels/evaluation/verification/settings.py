@@ -8,7 +8,7 @@ from typing import Any
 
 from flaxmodels.configs import ModelConfig
 from flaxmodels.configs.errors import UserError
-from flaxmodels.convert.folders import GENERATION_CONFIG
+from flaxmodels.convert.folders import GENERATION_CONFIG, parse_json
 from flaxmodels.convert.sentence_transformers import embedding_config
 from flaxmodels.tokenizer import Tokenizer
 
@@ -23,10 +23,9 @@ def settings_of(
     if head.endswith("classification"):
         found |= {"id2label": config.id2label, "problem_type": config.problem_type}
     if head == "causal-lm":
-        try:
-            stops = json.loads(files.get(GENERATION_CONFIG, b"{}")).get("eos_token_id")
-        except (ValueError, AttributeError) as error:
-            raise UserError(f"{GENERATION_CONFIG} is not a JSON object: {error}") from error
+        stops = parse_json(files.get(GENERATION_CONFIG, b"{}"), GENERATION_CONFIG).get(
+            "eos_token_id"
+        )
         stops = config.eos_token_id if stops is None else stops
         found["eos_token_id"] = stops if isinstance(stops, list | tuple) else [stops]
         found["chat_template"] = None if tokenizer is None else tokenizer.chat_template

@@ -1,7 +1,6 @@
 """What a model computes for a few texts, stage by stage, and the file that keeps it."""
 
 import dataclasses
-import json
 import os
 import uuid
 from typing import Any, Self
@@ -12,12 +11,28 @@ import safetensors.numpy
 
 from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.fields import Size, checked
-from flaxmodels.convert.folders import as_path, check_version, in_bucket, json_bytes
+from flaxmodels.convert.folders import (
+    as_path,
+    check_version,
+    folder_at,
+    in_bucket,
+    json_bytes,
+    parse_json,
+)
+from flaxmodels.models import HEADS
 
 VERSION = 1
 
 _ABOUT = "flaxmodels.trace"
-_ARRAYS = ("input_ids", "directions", "vocabulary", "states", "normed", "positions", "logits")
+_ARRAYS = {
+    "input_ids": np.int32,
+    "directions": np.float32,
+    "vocabulary": np.float32,
+    "states": np.float32,
+    "normed": np.float32,
+    "positions": np.int32,
+    "logits": np.float32,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,10 +89,14 @@ class Trace:
 
     @classmethod
     def load(cls, file: str | os.PathLike[str]) -> Self:
+        path = as_path(file)
+        folder = folder_at(path.parent)  # A bucket's copy of the file lasts as long as this.
+        local = folder.path(path.name) if in_bucket(path) else path
         try:
-            arrays = safetensors.numpy.load(as_path(file).read_bytes())
-            about = dict(json.loads(arrays[_ABOUT].tobytes()))
-        except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+            with safetensors.safe_open(local, "numpy", backend="pread") as stored:
+                about = parse_json(stored.get_tensor(_ABOUT).tobytes(), os.fspath(file))
+                arrays = {name: stored.get_tensor(name) for name in _ARRAYS.keys() & stored.keys()}
+        except (safetensors.SafetensorError, AttributeError, TypeError, ValueError) as error:
             raise UserError(
                 f"{file} is neither a checkpoint's folder nor a whole file from verify --record."
             ) from error
@@ -89,7 +108,7 @@ class Trace:
             for field in dataclasses.fields(cls)
         }
         if not (arrays.keys() >= set(_ARRAYS) and (trace := cls(**fields))._is_consistent()):
-            raise UserError(f"{file} is damaged: its arrays do not fit together.")
+            raise UserError(f"{file} is damaged: its arrays do not fit together. Record it again.")
         return trace
 
     def _is_consistent(self) -> bool:
@@ -97,13 +116,15 @@ class Trace:
         per_text = self.head == "sequence-classification"
         return (
             [getattr(self, name).ndim for name in _ARRAYS] == [1, 2, 2, 3, 2, 1, 2]
-            and self.input_ids.dtype == self.positions.dtype == np.int32
+            and all(getattr(self, name).dtype == dtype for name, dtype in _ARRAYS.items())
+            and self.head in HEADS
             and len(self.texts) in (0, len(self.lengths))
             and len(self.input_ids) == tokens > 0
             and self.states.shape[1:] == self.normed.shape == (tokens, len(self.directions))
             and self.vocabulary.shape[1] == self.directions.shape[1] > 0
             and len(self.logits) == len(self.lengths if per_text else self.positions)
             and (self.logits.size > 0) == (self.head != "none")
+            and bool(np.isin(self.input_ids, np.arange(len(self.vocabulary))).all())
             and bool(np.isin(self.positions, np.arange(tokens)).all())
         )
 
