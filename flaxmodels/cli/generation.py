@@ -1,7 +1,6 @@
 """`flaxmodels generate` and `flaxmodels chat`."""
 
 import contextlib
-import json
 import logging
 import sys
 from collections.abc import Iterable, Iterator
@@ -76,7 +75,9 @@ def generate(
     if messages is not None:
         if texts or file is not None:
             raise fm.UserError("--messages takes the place of texts and --file.")
-        prompts = [opening + _read_messages(messages)]
+        from flaxmodels.readers import read_messages
+
+        prompts = [opening + read_messages(messages)]
     else:
         prompts = Inputs(texts, file, columns).read()
         if as_chat or opening:
@@ -172,20 +173,6 @@ def _settings(call: typer.Context) -> dict[str, Any]:
         given.setdefault("do_sample", True)
     GenerationConfig(**given)
     return given
-
-
-def _read_messages(file: str) -> list[Any]:
-    from flaxmodels.readers import read_lines
-
-    text = "\n".join(read_lines(file))
-    try:
-        messages = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise fm.UserError(f"{file} must hold one list of messages, in JSON: {error}.") from error
-    messages = messages.get("messages") if isinstance(messages, dict) else messages
-    if not (isinstance(messages, list) and messages and isinstance(messages[0], dict)):
-        raise fm.UserError(f'{file} must hold a list of {{"role": ..., "content": ...}} messages.')
-    return messages
 
 
 def _print_pieces(pieces: Iterable[str]) -> None:

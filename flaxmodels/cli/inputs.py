@@ -1,6 +1,7 @@
 """A command's texts: its arguments, or a file's lines or records."""
 
 import dataclasses
+import functools
 import itertools
 import logging
 import sys
@@ -33,7 +34,7 @@ class Inputs:
     def is_one(self) -> bool:
         return len(self.texts or ()) == 1
 
-    @property
+    @functools.cached_property
     def are_records(self) -> bool:
         if self.file is None:
             return False

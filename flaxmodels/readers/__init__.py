@@ -15,6 +15,7 @@ from flaxmodels.readers.dialogues import (
     Conversation,
     Preference,
     read_conversations,
+    read_messages,
     read_preferences,
 )
 from flaxmodels.readers.examples import (
@@ -59,6 +60,7 @@ __all__ = [
     "read_inputs",
     "read_labelled",
     "read_lines",
+    "read_messages",
     "read_pairs",
     "read_preferences",
     "read_questions",

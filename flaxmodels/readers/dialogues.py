@@ -6,9 +6,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from flaxmodels.readers.columns import Columns
+from flaxmodels.readers.json_files import json_document
+from flaxmodels.readers.lines import read_lines
 from flaxmodels.readers.records import read_rows
 from flaxmodels.readers.sources import Source
-from flaxmodels.readers.values import Row
+from flaxmodels.readers.values import Record, Row
 
 Messages = tuple[dict[str, Any], ...]
 
@@ -77,6 +79,14 @@ def read_conversations(
         else:
             detail = row.text("input") if row.get("input") else ""
             yield _exchange(row, detail, row.text("completion"))
+
+
+def read_messages(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
+    """One chat: a JSON list of messages, or an object that has it under `messages`."""
+    document = json_document(read_lines(path), str(path))
+    fields = document if isinstance(document, dict) else {"messages": document}
+    row = Row(Record(fields, str(path)), {"messages": "messages"})
+    return list(_messages(row, "messages", None))
 
 
 def read_preferences(

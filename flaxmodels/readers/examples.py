@@ -30,6 +30,7 @@ _TEXT_PAIRS = [
 ]
 _LABEL = "label labels gold_label class category intent target sentiment is_duplicate score"
 _SCORE = "score similarity similarity_score relatedness_score label"
+_SUMMARIES = ("total", "totals", "sum", "mean", "average")
 _QUESTION = {"question": "question query", "context": "context passage paragraph text"}
 
 TEXTS: list[Layout] = [*_TEXT_PAIRS, {"text": f"{_TEXT} 0"}]
@@ -215,14 +216,17 @@ def _as_named(layouts: Sequence[Layout], columns: Named) -> list[Layout]:
 def _noted(rows: Iterator[Row]) -> Iterator[Row]:
     """Says which columns are read if some are not, and counts empty texts.
 
-    Large data sets have a few of those, but so has a table's row of units or totals.
+    Large data sets have a few of those, but so has a table's row of units.
     """
     count, first = 0, None
     for number, row in enumerate(rows):
         if not number and len(row.fields) > len(row.names):
             roles = ", ".join(f"{role}={name}" for role, name in row.names.items())
             logger.info(f"Reading the columns {roles}, as in {row.place}.")
-        if any(not row.text(role).strip() for role in ("text", "text_pair") if role in row):
+        texts = [row.text(role).strip() for role in ("text", "text_pair") if role in row]
+        if not all(texts):
+            if folded("".join(texts)) in _SUMMARIES:
+                raise UserError(f"{row.place} sums the table up, and is no record. Remove it.")
             count, first = count + 1, first or row.place
         yield row
     if count:
@@ -252,6 +256,7 @@ def _answers(row: Row) -> tuple[Answer, ...]:
         text, start = (
             (item.get("text"), item.get("answer_start")) if isinstance(item, dict) else (item, None)
         )
+        start = row.as_label("answers", start) if isinstance(start, str) else start
         if not isinstance(start, int | float | None) or (start or 0) % 1:
             raise row.error("answers", f"has an answer_start of {start!r}, not a whole number")
         if (text := row.as_text("answers", text)).strip():

@@ -27,6 +27,14 @@ def json_line_records(lines: Iterable[str], name: str) -> Iterator[Record]:
         yield Record(record, place)
 
 
+def json_document(lines: Iterable[str], name: str) -> Any:
+    text = "\n".join(lines)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{name} is not JSON: {error}.") from error
+
+
 def json_records(lines: Iterable[str], name: str, split: Split) -> Iterator[Record]:
     """The records of a .json file, which is as often JSON Lines as one document."""
     lines, ahead = itertools.tee(lines)
@@ -36,10 +44,7 @@ def json_records(lines: Iterable[str], name: str, split: Split) -> Iterator[Reco
         split.check_none_named(name)
         yield from json_line_records(lines, name)
         return
-    try:
-        document = json.loads("\n".join(lines))
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{name} is not JSON: {error}.") from error
+    document = json_document(lines, name)
     members = document.items() if isinstance(document, dict) else ()
     lists = {key: value for key, value in members if isinstance(value, list)}
     if any(key.lower() in SPLIT_NAMES or key in split.named for key in lists):

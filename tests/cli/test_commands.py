@@ -151,7 +151,7 @@ def test_convert_goes_to_the_other_format(folder, tmp_path, capsys):
         (["embed", "MODEL", "a", "--file", "-"], "only one of the two"),
         (["embed", "MODEL", "a", "--column", "text=body"], "--file of records"),
         (["generate", "MODEL", "a", "-n", "-1"], "max_new_tokens"),
-        (["generate", "MODEL", "--messages", os.devnull], "list of messages"),
+        (["generate", "MODEL", "--messages", os.devnull], "is not JSON"),
         (["chat", "MODEL"], "needs a causal-lm head"),
         (["predict", "MODEL", "a"], "no head for classes"),
         (["embed", "MODEL", "a", "--dtype", "half"], "bfloat16"),

@@ -135,6 +135,7 @@ def test_parquet_class_numbers_get_their_names(saved):
         ("a.csv", "text,label\na,[0 1 0]\n", "a list as NumPy prints it"),
         ("a.jsonl", '{"text":"a","label":1}\n{"text":"b","score":1}', "line 2: no field 'label'"),
         ("a.csv", "text,label\n", "holds no records"),
+        ("a.csv", "text,text_pair,label\na,b,1\nTotal,,1\n", "line 3 sums the table up"),
         ("a.json", "", "holds no records"),
         ("a.json", '[{"text": "a", "label": 1},\n]', "not JSON.*line"),
         ("a.json", '[{"text": "a", "label": 1}, {"text": "b"}]', "record 2: no field 'label'"),
@@ -241,6 +242,7 @@ def test_a_word_without_a_tag_is_reported(saved):
         ({"answers": [{"text": "b", "answer_start": 2}]}, [("b", 2)]),
         ({"answers": {"text": ["b", "a"], "answer_start": [2, 0]}}, [("b", 2), ("a", 0)]),
         ({"answer": "b", "answer_start": "2"}, [("b", 2)]),
+        ({"answers": [{"text": "b", "answer_start": "2"}]}, [("b", 2)]),
         ({"answers": ["b"]}, [("b", None)]),
         ({"answers": [], "plausible_answers": [{"text": "b", "answer_start": 2}]}, []),
     ],
@@ -287,6 +289,14 @@ def test_preferences_in_each_layout(saved, record):
     (found,) = readers.read_preferences(saved("a.jsonl", json_lines(record)))
     assert list(found.prompt + found.chosen) == said("Is it?", " Yes")
     assert list(found.prompt + found.rejected) == said("Is it?", " Yeah")
+
+
+def test_one_chat_is_read_with_its_roles_spelt_in_any_way(saved):
+    chat = [{"role": " User", "content": "a"}, {"from": "gpt", "value": "b"}]
+    for document in (chat, {"messages": chat}):
+        assert readers.read_messages(saved("a.json", json.dumps(document))) == said("a", "b")
+    with pytest.raises(UserError, match="'messages' is missing"):
+        readers.read_messages(saved("a.json", "{}"))
 
 
 def test_an_unknown_speaker_and_an_empty_text_are_reported(saved, caplog):
