@@ -5,7 +5,6 @@ ModernBERT-base's.
 """
 
 import dataclasses
-import json
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -102,18 +101,3 @@ def _theirs(task: str, count: int) -> Call:
     options = _WINDOWS if task == "perplexity" else {"batch_size": by_device(job.cpu_batch, 256)}
     route = partial(getattr(pytorch_eval, task), str(job.model()), job.data(count), **options)
     return lambda: _metrics(task, route(device=device()))
-
-
-def cut_scifact(source: Path, target: Path, queries: int, others: int) -> None:
-    """The first test queries, their abstracts, and the first of the other abstracts."""
-    header, *lines = (source / "qrels/test.tsv").read_text().splitlines(keepends=True)
-    kept = list(dict.fromkeys(line.split()[0] for line in lines))[:queries]
-    lines = [line for line in lines if line.split()[0] in kept]
-    judged = {line.split()[1] for line in lines}
-    with (source / "corpus.jsonl").open("rb") as file:
-        corpus = {json.loads(line)["_id"]: line for line in file}
-    wanted = judged.union([name for name in corpus if name not in judged][:others])
-    (target / "qrels").mkdir(parents=True)
-    (target / "qrels/test.tsv").write_text("".join([header, *lines]))
-    (target / "queries.jsonl").write_bytes((source / "queries.jsonl").read_bytes())
-    (target / "corpus.jsonl").write_bytes(b"".join(corpus[x] for x in corpus if x in wanted))

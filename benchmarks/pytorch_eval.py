@@ -95,12 +95,13 @@ def ner(name: str, file: str, batch_size: int, device: str = "cpu") -> dict[str,
 
 
 def qa(name: str, file: str, batch_size: int, device: str = "cpu") -> dict[str, float]:
-    from transformers.data.metrics.squad_metrics import compute_f1
+    from torchmetrics.functional.text import squad
 
     records = _records(file)
     found = answers(*load("QuestionAnswering", name, device), records, batch_size)
-    pairs = zip(records, found, strict=True)
-    return {"f1": statistics.fmean(compute_f1(x["answers"][0], y["answer"]) for x, y in pairs)}
+    given = [{"id": n, "prediction_text": each["answer"]} for n, each in enumerate(found)]
+    wanted = [{"id": n, "answers": {"text": each["answers"]}} for n, each in enumerate(records)]
+    return {"f1": float(squad(given, wanted)["f1"]) / 100}
 
 
 def answers(

@@ -5,8 +5,8 @@ from typing import Any
 from benchmarks.rows import Call
 from benchmarks.setting import device, usual_dtype
 
-# So low that the steps that are timed all do the same work.
-LEARNING_RATE = 1e-8
+# So low that the loss stays as it is, whatever the schedule.
+LEARNING_RATE = 1e-10
 
 
 def ours(step: Any, state: Any, batch: Any) -> Call:
