@@ -88,7 +88,7 @@ def in_threads(function: Callable[[Any], None], items: Collection[Any]) -> None:
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """NumPy asks the kernel for huge pages, which come eight times faster than XLA's small ones."""
+    """NumPy asks the kernel for huge pages, which fault far less often than XLA's small ones."""
     size = math.prod(shape) * dtype.itemsize
     room = np.empty(size + _CACHE_LINE, np.uint8)
     start = -room.ctypes.data % _CACHE_LINE

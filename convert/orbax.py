@@ -42,20 +42,24 @@ class OrbaxWeights:
     def read(
         self, head: str, shapes: Shapes, wanted: Shardings, dtype: str | None
     ) -> dict[str, jax.Array]:
-        params = {}
         # One at a time, since Orbax holds a host copy of everything that it is restoring.
-        for path in largest_first(wanted, shapes):
-            array = self.restore(head, path, wanted[path])
-            if wanted[path] is None:
-                array = gather([InMemory(path, array)], range(len(array)), dtype or array.dtype)[0]
-            else:
-                check_fits(path, array, dtype)
-                array = array.astype(dtype or array.dtype)
-            params[path] = jax.device_put(array).block_until_ready()
-        return params
+        return {
+            path: self.read_array(head, path, wanted[path], dtype)
+            for path in largest_first(wanted, shapes)
+        }
+
+    def read_array(
+        self, head: str, path: str, sharding: jax.sharding.Sharding | None, dtype: str | None = None
+    ) -> jax.Array:
+        array = self._restore(head, path, sharding)
+        if sharding is None:
+            host = gather([InMemory(path, array)], range(len(array)), dtype or array.dtype)[0]
+            return jax.device_put(host).block_until_ready()
+        check_fits(path, array, dtype)
+        return array.astype(dtype or array.dtype).block_until_ready()
 
     def matrices(self, head: str, shapes: Shapes, path: str) -> list[Matrix]:
-        array, axes = self.restore(head, path, None), input_axes(path, shapes[path])
+        array, axes = self._restore(head, path, None), input_axes(path, shapes[path])
         layers = array[None]
         if not path.endswith("/embedding"):
             layers = array.reshape(
@@ -64,7 +68,7 @@ class OrbaxWeights:
             layers = layers.swapaxes(1, 2)
         return [Matrix(x.dtype.name, lambda start, stop, x=x: x[start:stop]) for x in layers]  # type: ignore[misc]
 
-    def restore(self, head: str, path: str, sharding: jax.sharding.Sharding | None) -> Any:
+    def _restore(self, head: str, path: str, sharding: jax.sharding.Sharding | None) -> Any:
         """One array, on its devices, or without a sharding on the host."""
         on_host = ocp.RestoreArgs(restore_type=np.ndarray)
         tree = unflatten(
@@ -102,5 +106,5 @@ def write_params(path: Path, params: Mapping[str, Any]) -> None:
         with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
             # NumPy arrays record no devices, so that any machine restores them without a target.
             checkpointer.save(path, jax.tree.map(np.asarray, params))
-    except ValueError as error:  # As which TensorStore reports a full disk.
+    except ValueError as error:  # TensorStore raises this for a full disk.
         raise OSError(f"Cannot write the weights: {str(error).partition(' [')[0]}") from error

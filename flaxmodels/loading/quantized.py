@@ -119,8 +119,7 @@ class QuantizedWeights:
         plain = {path: wanted[path] for path in wanted if path not in matrices}
 
         def restore(keys: Any, like: Any) -> jax.Array:
-            array = self.stored.restore(head, _path(keys), like.sharding)
-            return jax.device_put(array).block_until_ready()
+            return self.stored.read_array(head, _path(keys), like.sharding)
 
         return jax.tree.map_with_path(restore, matrices) | self.stored.read(
             head, shapes, plain, dtype

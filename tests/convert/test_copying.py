@@ -66,6 +66,13 @@ def test_a_model_outlives_its_file(tmp_path):
         unread["cls.weight"].read(0, 1)
 
 
+def test_donating_loaded_weights_leaves_their_host_memory_alone():
+    host = copying.gather([copying.InMemory("ones", np.ones((64, 64)))], range(64), "float32")
+    doubled = jax.jit(lambda x: 2 * x, donate_argnums=0)(jax.device_put(host))
+    assert (doubled == 2).all()
+    assert (host == 1).all()
+
+
 @pytest.mark.parametrize("family", [*FAMILIES, *DECODERS])
 def test_shapes_from_a_shallow_model_are_the_whole_models(family):
     config = config_from_dict(tiny_settings(family, num_hidden_layers=5))

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import resource
 import shutil
 
 import orbax.checkpoint as ocp
@@ -225,6 +226,18 @@ def test_an_earlier_save_is_replaced_only_on_request_and_only_whole(model, saved
     assert_same_params(fm.load(saved), other)
     assert os.listdir(saved.parent) == ["saved"]  # noqa: PTH208
     assert not (saved / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_disk_that_fills_is_an_os_error_and_leaves_nothing(model, tmp_path, format):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (12_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            model.save(tmp_path / "out", format=format)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_working_directory_is_filled_and_not_swapped(model, tmp_path, monkeypatch):

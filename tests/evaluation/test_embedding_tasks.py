@@ -1,6 +1,7 @@
 """Retrieval and similarity, against sentence-transformers, pytrec_eval and SciPy."""
 
 import dataclasses
+import re
 
 import jax
 import numpy as np
@@ -97,6 +98,14 @@ def test_ties_self_matches_and_absent_documents(
     found = fm.evaluate(tiny_loaded(), "retrieval", data)
     assert (found["mrr@10"], found["recall@10"]) == (reciprocal_rank, recall)
     assert ("lacks 1 relevant" in caplog.text) == ("absent" in relevant)
+
+
+def test_retrievals_progress_has_a_total(tmp_path, capsys):
+    data = write_beir(tmp_path / "beir", *small_beir())
+    fm.evaluate(tiny_loaded(head="none"), "retrieval", data, progress=True, batch_tokens=256)
+    totals = re.findall(r"\d+/(\S+) texts", capsys.readouterr().err)
+    assert len(totals) >= 2
+    assert "?" not in totals
 
 
 def test_nan_embeddings_get_no_score(tmp_path):

@@ -119,3 +119,12 @@ def test_bad_input(model, inputs, message):
 def test_answer_positions_must_be_integers():
     with pytest.raises(fm.UserError, match="start_positions must hold integers"):
         tiny_loaded(head="question-answering")([[1, 2]], start_positions=[0.5], end_positions=[1])
+
+
+def test_what_a_ported_script_brings_along_is_accepted_or_explained():
+    model = tiny_loaded()
+    np.testing.assert_array_equal(model(IDS, return_dict=True).logits, model(IDS).logits)
+    with pytest.raises(fm.UserError, match="read by name"):
+        model(IDS, return_dict=False)
+    with pytest.raises(AttributeError, match=r"no eval\. Leave it out"):
+        model.eval()

@@ -21,6 +21,7 @@ from flaxmodels.evaluation.verification.settings import settings_of
 from flaxmodels.evaluation.verification.stages import Stages
 from flaxmodels.evaluation.verification.trace import Trace, check_destination
 from flaxmodels.loading.adapter import with_base
+from flaxmodels.models import HEADS
 from flaxmodels.quantization.quantized import SCHEMES
 
 __all__ = ["verify"]
@@ -29,7 +30,12 @@ logger = logging.getLogger(__name__)
 
 Location = str | os.PathLike[str]
 
-_LOAD_CHOICES = {"attention": backends.NAMES, "dtype": DTYPES, "quantize": tuple(SCHEMES)}
+_LOAD_CHOICES = {
+    "attention": backends.NAMES,
+    "dtype": DTYPES,
+    "head": tuple(HEADS),
+    "quantize": tuple(SCHEMES),
+}
 
 
 class Thresholds(NamedTuple):
