@@ -11,9 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from flaxmodels.attention.spec import Tokens, Window, visible
-from flaxmodels.configs import config_from_dict
 from flaxmodels.configs.errors import UserError, check_choice
-from flaxmodels.convert.folders import CONFIG, HUB_OPTIONS, open_folder
+from flaxmodels.convert.folders import HUB_OPTIONS, open_folder
 from flaxmodels.loading.adapter import with_base
 from flaxmodels.loading.inputs import max_length
 from flaxmodels.tokenizer import Tokenizer
@@ -55,7 +54,7 @@ def attention_masks(
         check_choice("An option of attention_masks", name, ("base", *HUB_OPTIONS))
     check_text(text, "The text")
     folder = with_base(open_folder(model, **hub_options), base, hub_options)
-    config = config_from_dict(folder.read_json(CONFIG))
+    config = folder.read_config()
     if folder.has("tokenizer.json"):
         tokenizer = Tokenizer.from_folder(folder)
         tokens = tokenizer.batch_decode([[each] for each in tokenizer.encode(text)])

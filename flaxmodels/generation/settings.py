@@ -2,7 +2,6 @@
 
 import dataclasses
 import difflib
-import json
 import logging
 from collections.abc import Container, Mapping
 from typing import Annotated, Any, Self
@@ -11,7 +10,7 @@ import pydantic
 
 from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.fields import NonNegative, Positive, Reach, Size, checked
-from flaxmodels.convert.folders import GENERATION_CONFIG
+from flaxmodels.convert.folders import GENERATION_CONFIG, parse_json
 from flaxmodels.loading import LoadedModel
 
 logger = logging.getLogger(__name__)
@@ -145,13 +144,11 @@ def _as_dict(config: Any) -> Mapping[str, Any]:
 
 def _saved(model: LoadedModel, overridden: Container[str]) -> dict[str, Any]:
     """What the checkpoint's file sets. Its faults are reported as the file's."""
+    saved = _set(parse_json(model.files.get(GENERATION_CONFIG, b"{}"), GENERATION_CONFIG))
     try:
-        content = json.loads(model.files.get(GENERATION_CONFIG, b"{}"))
-        saved = _set(checked("settings", content, Mapping[str, Any]))
         for field in dataclasses.fields(GenerationConfig):
             if field.name in saved and field.name not in overridden:
                 _typed(field, saved[field.name])
-    except (ValueError, RecursionError) as error:
-        reason = str(error) if isinstance(error, UserError) else f"It is not JSON: {error}."
-        raise UserError(f"{GENERATION_CONFIG} is damaged. {reason} Mend or remove it.") from error
+    except UserError as error:
+        raise UserError(f"{GENERATION_CONFIG}: {error} Mend it there, or pass a value.") from error
     return saved

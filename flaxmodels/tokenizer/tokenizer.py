@@ -11,7 +11,14 @@ import pydantic
 
 from flaxmodels.configs.errors import UserError, check_choice
 from flaxmodels.configs.fields import Reach, Size, checked
-from flaxmodels.convert.folders import CONFIG, HUB_OPTIONS, Folder, as_path, json_bytes, open_folder
+from flaxmodels.convert.folders import (
+    CONFIG,
+    Folder,
+    as_path,
+    hub_options_in,
+    json_bytes,
+    open_folder,
+)
 from flaxmodels.convert.staging import staged_folder
 from flaxmodels.tokenizer.backend import TextOrPair, Truncation
 from flaxmodels.tokenizer.encoding import BatchEncoding, located_rows, padded
@@ -41,7 +48,7 @@ class Tokenizer(Vocabulary):
         `options` are huggingface_hub's, as in `flaxmodels.load`, and attributes to set, such as
         `padding_side`.
         """
-        hub_options = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
+        hub_options = {key: options.pop(key) for key in hub_options_in(options)}
         for name in options:
             check_choice("A tokenizer's setting", name, SETTINGS)
         tokenizer = cls.from_folder(open_folder(source, **hub_options))

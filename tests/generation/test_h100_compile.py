@@ -12,9 +12,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 import flaxmodels as fm
 from flaxmodels.generation import GenerationConfig, steps
 from flaxmodels.generation.sampling import Sampler
-from flaxmodels.loading.quantized import abstract_params
 from flaxmodels.models import param_shapes
 from flaxmodels.sharding import make_mesh, param_shardings
+from tests.checkpoints import abstract_params
 from tests.h100 import absent_h100s
 
 pytestmark = pytest.mark.slow

@@ -117,7 +117,7 @@ def test_truncation_cuts_a_text_to_max_length_and_says_so(m, caplog):
 )
 def test_a_damaged_generation_config_is_named(m, content):
     damaged = dataclasses.replace(m, files={"generation_config.json": content})
-    with pytest.raises(fm.UserError, match=r"generation_config\.json is damaged"):
+    with pytest.raises(fm.UserError, match=r"^generation_config\.json"):
         fm.Chat(damaged)
 
 
