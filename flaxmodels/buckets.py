@@ -7,7 +7,7 @@ def power_of_two(size: int) -> int:
 
 
 def bucket_length(length: int) -> int:
-    """16, 32, 64, 128, 192, 256, 384, ..., 2048, 2560, 3072, ...: finer as padding costs more."""
+    """16, 32, 48, 64, 96, ..., 384, 512, 640, 768, 896, ...: finer as padding costs more."""
     ceiling = max(power_of_two(length), 16)
-    step = ceiling // (1 if ceiling <= 128 else 4 if ceiling <= 2048 else 8)
+    step = max(ceiling // (4 if ceiling <= 512 else 8), 16)
     return max(-(-length // step), 1) * step

@@ -4,16 +4,19 @@ XLA's matmul needs its matrix whole and in float32, so it would first copy a lay
 stack and widen it. These forms read the weights where they lie, or widen a cacheful at a time.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flaxmodels.hardware import target_device
+from flaxmodels.hardware import cpu_has, target_device
 
 # Up to this many rows, multiplying and adding in place beats a matmul.
 FEW_ROWS = 4
+# Inputs summed in one loop: the compiler unrolls, and so vectorises, no more.
+RUN = 16
 
 # Weights in a piece, so that what is widened, or else the partial sums, stay in cache.
 _WIDENED, _IN_PLACE = 2**22, 2**25
@@ -26,22 +29,51 @@ def applies() -> bool:
     return target_device().platform == "cpu" and jax.sharding.get_abstract_mesh().size <= 1
 
 
-def fused_sum(terms: jax.Array, axis: int) -> jax.Array:
-    """Sums a short axis in the loop that makes the terms.
+@functools.cache
+def compiler_options() -> dict[str, str]:
+    """Leaves matmuls to XLA's older library where that is faster: on x86, in float32."""
+    if not cpu_has("avx2") or cpu_has("bf16"):
+        return {}
+    options = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
+    try:
+        jax.jit(lambda: 0).lower().compile(options)
+    except jax.errors.JaxRuntimeError:  # A later jax may drop an experimental option.
+        return {}
+    return options
 
-    XLA hands a plain sum to a library that needs the terms in memory. Rounding to the precision
-    that a float32 has anyway changes nothing, but keeps the sum from being recognised.
+
+def fused_sums(terms: Sequence[jax.Array], axis: int) -> Sequence[jax.Array]:
+    """Sums a short axis of each array, all in the one loop that makes their terms.
+
+    XLA hands a plain sum to a library that needs the terms in memory.
     """
 
-    def add(a: jax.Array, b: jax.Array) -> jax.Array:
-        return jax.lax.reduce_precision(a + b, exponent_bits=8, mantissa_bits=23)
+    def add(sums: list[jax.Array], terms: list[jax.Array]) -> list[jax.Array]:
+        return [_fenced(a + b) for a, b in zip(sums, terms, strict=True)]
 
-    return jax.lax.reduce(terms, np.float32(0), add, (axis,))
+    return jax.lax.reduce(list(terms), [np.float32(0)] * len(terms), add, (axis,))
 
 
 def computed_once(x: jax.Array) -> jax.Array:
     """Keeps what makes `x` out of the loop over the weights."""
     return jax.lax.optimization_barrier(x.astype(jnp.float32))
+
+
+def times_kernel(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """Float32 [rows, inputs] times [inputs, outputs]. As an axis, the rows would not vectorise."""
+    runs = kernel.reshape(-1, RUN, kernel.shape[1])
+    parts = fused_sums([row.reshape(-1, RUN, 1) * runs for row in computed_once(x)], axis=1)
+    # In jax 0.10 a bare sum would draw the next projection's terms into the library with it.
+    return _fenced(jnp.stack([part.sum(axis=0) for part in parts]))
+
+
+def times_table(x: jax.Array, table: jax.Array) -> jax.Array:
+    """Likewise for [outputs, inputs], which is read in order, a few vectors at a time."""
+    vectors = table.shape[1] // RUN
+    run = max(count for count in range(1, RUN + 1) if vectors % count == 0)
+    runs = table.reshape(len(table), -1, run, RUN)
+    parts = fused_sums([row.reshape(-1, run, RUN) * runs for row in computed_once(x)], axis=2)
+    return jnp.stack([part.sum(axis=(1, 2)) for part in parts])
 
 
 def in_pieces(
@@ -60,3 +92,8 @@ def in_pieces(
     empty = jnp.zeros((rows, outputs), jnp.float32)
     pieces = -(-outputs // count)
     return jax.lax.fori_loop(0, pieces, add_piece, empty, unroll=pieces <= _MOST_UNROLLED)
+
+
+def _fenced(x: jax.Array) -> jax.Array:
+    """Rounds to the precision that `x` has anyway, which XLA's library does not know how to do."""
+    return jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=23)

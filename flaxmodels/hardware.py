@@ -1,5 +1,8 @@
 """The device that the code being traced will run on."""
 
+import functools
+from pathlib import Path
+
 import jax
 from jax.sharding import AbstractDevice
 
@@ -13,3 +16,10 @@ def target_device() -> AbstractDevice:
         default = jax.local_devices(backend=default)[0]
     cores = getattr(default, "core_count", None)
     return AbstractDevice(default.device_kind, cores, default.platform)
+
+
+@functools.cache
+def cpu_has(instructions: str) -> bool:
+    """Whether Linux lists this among the features of the host's CPU."""
+    features = Path("/proc/cpuinfo")
+    return features.exists() and instructions in features.read_text()

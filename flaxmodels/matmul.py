@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +10,12 @@ from flax import struct
 from jax.typing import DTypeLike
 
 from flaxmodels import cpu_matmul
-from flaxmodels.hardware import target_device
+from flaxmodels.hardware import cpu_has, target_device
 
 # On a CPU, a product of more rows than this pays for a copy of its weights.
 _THIN_ROWS = 128
 # Smaller matrices cost nothing to copy.
 _LARGE_MATRIX = 2**16
-# Inputs summed in one loop: with more, its stream of loads outruns the CPU's prefetcher.
-_RUN = 16
 
 
 class Operator(struct.PyTreeNode):
@@ -31,6 +28,10 @@ class Operator(struct.PyTreeNode):
 
     def times(self, x: jax.Array, dtype: DTypeLike, output_dtype: DTypeLike) -> jax.Array:
         """Maps [..., inputs] to [..., outputs]."""
+        raise NotImplementedError
+
+    def look_up(self, ids: jax.Array) -> jax.Array:
+        """Rows of a table, [..., inputs]. An id outside it gives NaN."""
         raise NotImplementedError
 
 
@@ -48,7 +49,7 @@ def matmul(
     if target_device().platform == "cpu":
         # The CPU's fast matmuls write float32, and read it too if it lacks bfloat16 instructions.
         written = jnp.float32
-        if x.dtype != jnp.bfloat16 or not _cpu_multiplies_bfloat16():
+        if x.dtype != jnp.bfloat16 or not cpu_has("bf16"):
             x, y = x.astype(jnp.float32), y.astype(jnp.float32)
     return product(x, y, precision=precision, preferred_element_type=written).astype(output_dtype)
 
@@ -77,38 +78,32 @@ def project(
         # in its output, though, the compiler transposes the whole stack.
         left, right = (y.astype(dtype).astype(jnp.float32) for y in (x.reshape(inputs, 1), matrix))
         return (left * right).sum(axis=0).reshape(*batch, outputs).astype(output_dtype)
-    if rows > _THIN_ROWS or matrix.size < _LARGE_MATRIX or not cpu_matmul.applies():
+    if not cpu_matmul.applies():
         return matmul(product, x, matrix, dtype, output_dtype)
+    # With a batch axis, the backward pass would transpose the activations in memory.
     flat = x.reshape(rows, inputs).astype(dtype)
+    if rows > _THIN_ROWS or matrix.size < _LARGE_MATRIX:
+        y = matmul(product, flat, matrix, dtype, output_dtype)
+    else:
+        y = _thin_product(flat, matrix, is_table).astype(output_dtype)
+    return y.reshape(*batch, outputs)
+
+
+def _thin_product(x: jax.Array, matrix: jax.Array, is_table: bool) -> jax.Array:
+    """Float32 [rows, outputs], on a CPU, for so few rows that a copy of `matrix` would show."""
+    rows, inputs = x.shape
+    outputs = matrix.size // inputs
+    in_place = rows <= cpu_matmul.FEW_ROWS and inputs % cpu_matmul.RUN == 0
 
     def columns(first: jax.Array | int, count: int) -> jax.Array:
         piece = jax.lax.dynamic_slice_in_dim(matrix, first, count, axis=int(not is_table))
-        if rows > cpu_matmul.FEW_ROWS or inputs % _RUN:
-            if is_table:  # The right operand is repacked, so it should be the small one.
-                return matmul(jnp.dot, piece, flat.T, dtype, jnp.float32).T
-            return matmul(product, flat, piece, dtype, jnp.float32)
-        in_place = _times_table if is_table else _times_kernel
-        return in_place(cpu_matmul.computed_once(flat), piece.astype(dtype).astype(jnp.float32))
+        if in_place:
+            times = cpu_matmul.times_table if is_table else cpu_matmul.times_kernel
+            return times(x, piece.astype(x.dtype).astype(jnp.float32))
+        if is_table:  # The right operand is repacked, so it should be the small one.
+            return matmul(jnp.dot, piece, x.T, x.dtype, jnp.float32).T
+        return matmul(jnp.dot, x, piece, x.dtype, jnp.float32)
 
-    y = cpu_matmul.in_pieces(columns, rows, inputs, outputs)
-    return y.reshape(*batch, outputs).astype(output_dtype)
-
-
-def _times_kernel(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    runs = x.reshape(len(x), -1, _RUN, 1).swapaxes(0, 1)
-    parts = cpu_matmul.fused_sum(runs * kernel.reshape(len(runs), 1, _RUN, -1), axis=2)
-    if len(x) > 1:
-        return parts.sum(axis=0)
-    # In jax 0.10 a plain sum draws the next projection's terms into the library with it.
-    return jnp.dot(jnp.ones(len(parts)), parts[:, 0], precision="highest")[None]
-
-
-def _times_table(x: jax.Array, table: jax.Array) -> jax.Array:
-    terms = x.reshape(len(x), _RUN, -1) * table.reshape(len(table), 1, _RUN, -1)
-    return cpu_matmul.fused_sum(terms, axis=2).sum(axis=2).T
-
-
-@functools.cache
-def _cpu_multiplies_bfloat16() -> bool:
-    features = Path("/proc/cpuinfo")
-    return features.exists() and "bf16" in features.read_text()
+    if is_table and not in_place and matrix.dtype == x.dtype == jnp.float32:
+        return columns(0, outputs)  # It lies in no stack, and needs no widening.
+    return cpu_matmul.in_pieces(columns, rows, inputs, outputs)

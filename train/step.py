@@ -12,6 +12,7 @@ import optax
 from flax import struct
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from flaxmodels import cpu_matmul
 from flaxmodels.configs import ModelConfig, config_class
 from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import RunConfig
@@ -91,12 +92,15 @@ class TrainStep:
             self._shardings,
         )
         device = mesh.abstract_mesh.abstract_device
+        self._platform = device and device.platform
+        options = _GPU_OPTIONS if self._platform == "gpu" else {}
+        options = cpu_matmul.compiler_options() if self._platform == "cpu" else options
         everywhere = NamedSharding(mesh, PartitionSpec())
         self.jitted = jax.jit(
             self._on_mesh(self._update),
             out_shardings=(self._shardings, everywhere),
             donate_argnums=0,
-            compiler_options=_GPU_OPTIONS if device and device.platform == "gpu" else None,
+            compiler_options=options,
         )
         self.evaluate = jax.jit(self._on_mesh(self._evaluate), out_shardings=everywhere)
 
@@ -119,7 +123,10 @@ class TrainStep:
     def init_state(self, params: Params | None = None) -> TrainState:
         """The state at step 0, born sharded, from the seed or from the model's `params`."""
         shardings = dataclasses.replace(self._shardings, frozen={})
-        state = jax.jit(self._fresh_state, out_shardings=shardings)(params)
+        # Optimising the random draws would take a CPU as long as compiling the step.
+        options = {"xla_backend_optimization_level": 1} if self._platform == "cpu" else None
+        fresh = jax.jit(self._fresh_state, out_shardings=shardings, compiler_options=options)
+        state = fresh(params)
         base = self.lora.base_of(params) if self.lora and params else params
         return dataclasses.replace(state, frozen=self.frozen(base))
 

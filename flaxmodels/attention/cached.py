@@ -10,15 +10,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from flaxmodels import cpu_matmul
 from flaxmodels.attention.api import checked_spec
+from flaxmodels.attention.softmax import HIDDEN, RunningSoftmax
 from flaxmodels.attention.spec import visible
-from flaxmodels.attention.xla import HIDDEN, LOWEST_PEAK
 from flaxmodels.hardware import target_device
 from flaxmodels.matmul import matmul
 
 # A CPU visits only the filled slots, this many at a time. On an accelerator a loop of unknown
 # length would wait for the host in every layer, so it takes all slots at once.
 _CPU_SLOTS = 128
+
+_SCORES, _MIXTURE = "bkgh,bksh->bkgs", "bkgs,bksh->bkgh"
+_IN_PLACE = {_SCORES: cpu_matmul.times_table, _MIXTURE: cpu_matmul.times_kernel}
 
 
 def attend_to_stack(
@@ -39,32 +43,35 @@ def attend_to_stack(
     mask = visible(spec.queries, spec.keys, spec.window)[:, None]
     grouped = query.reshape(batch, heads, -1, head_dim)
     size = min(_CPU_SLOTS, slots) if target_device().platform == "cpu" else slots
+    reads_in_place = (
+        cpu_matmul.applies()
+        and grouped.shape[2] <= cpu_matmul.FEW_ROWS
+        and size % cpu_matmul.RUN == head_dim % cpu_matmul.RUN == 0
+    )
 
     def times(subscripts: str, x: jax.Array, stack: jax.Array, start: Any) -> jax.Array:
         corner = [jnp.uint32(index) for index in (0, 0, layer, start, 0)]
         part = jax.lax.dynamic_slice(stack, corner, (batch, heads, 1, size, head_dim))[:, :, 0]
-        product = functools.partial(jnp.einsum, subscripts)
-        return matmul(product, x, part.view(query.dtype), query.dtype, jnp.float32)
+        part = part.view(query.dtype)
+        if reads_in_place:
+            operands = (y.astype(query.dtype).astype(jnp.float32) for y in (x, part))
+            return jax.vmap(jax.vmap(_IN_PLACE[subscripts]))(*operands)
+        return matmul(functools.partial(jnp.einsum, subscripts), x, part, query.dtype, jnp.float32)
 
-    def add_chunk(index: Any, state: Any) -> Any:
-        mixed, total, old_peak = state
+    def add_chunk(index: Any, softmax: RunningSoftmax) -> RunningSoftmax:
         # The last chunk moves back to fit, and then hides the slots that it would see twice.
         start = jnp.minimum(index * size, slots - size)
         seen = jax.lax.dynamic_slice_in_dim(mask, start, size, axis=3)
         seen &= start + jnp.arange(size) >= index * size
-        scores = times("bkgh,bksh->bkgs", grouped, keys, start) * spec.scale
+        scores = times(_SCORES, grouped, keys, start) * spec.scale
         if spec.soft_cap is not None:
             scores = spec.soft_cap * jnp.tanh(scores / spec.soft_cap)
         scores = jnp.where(seen, scores, HIDDEN)
-        peak = jnp.maximum(old_peak, scores.max(-1, keepdims=True))
-        weights, fade = jnp.exp(scores - peak), jnp.exp(old_peak - peak)
-        mixed = mixed * fade + times("bkgs,bksh->bkgh", weights, values, start)
-        return mixed, total * fade + weights.sum(-1, keepdims=True), peak
+        return softmax.add(scores, lambda weights: times(_MIXTURE, weights, values, start))
 
-    mixed = jnp.zeros(grouped.shape, jnp.float32)
-    state = mixed, mixed[..., :1], mixed[..., :1] + LOWEST_PEAK
+    softmax = RunningSoftmax.start(grouped.shape)
     if size == slots:
-        mixed, total, _ = add_chunk(0, state)
+        softmax = add_chunk(0, softmax)
     else:
-        mixed, total, _ = jax.lax.fori_loop(0, -(-filled // size), add_chunk, state)
-    return (mixed / jnp.maximum(total, 0.5)).reshape(query.shape).astype(query.dtype)
+        softmax = jax.lax.fori_loop(0, -(-filled // size), add_chunk, softmax)
+    return (softmax.mixed * softmax.share).reshape(query.shape).astype(query.dtype)

@@ -56,7 +56,8 @@ def choose_tiling(query_shape: tuple[int, ...], key_shape: tuple[int, ...], spec
     # Rows and heads may be split over devices, and a tile that took some would gather them all.
     if not on_cpu or (mesh.size > 1 and not mesh.are_all_axes_manual):
         return Tiling(batch, key_heads, queries, keys)
-    room = _CPU_SCORES // (queries * keys * heads // key_heads)
+    # With long chunks one head is work enough, and its scores stay in a nearer cache.
+    room = 1 if keys > 512 else _CPU_SCORES // (queries * keys * heads // key_heads)
     tile_heads = _largest_divisor(key_heads, room)
     # Rows that share a tile visit each other's keys, so only small tiles take several.
     return Tiling(_largest_divisor(batch, room // tile_heads // 4), tile_heads, queries, keys)

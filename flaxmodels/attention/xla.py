@@ -16,13 +16,10 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from flaxmodels.attention.softmax import HIDDEN, RunningSoftmax
 from flaxmodels.attention.spec import RESIDUALS, Spec, pad_to_multiple, visible
 from flaxmodels.attention.tiling import Tiling, band_width, choose_tiling, key_ranges
 from flaxmodels.matmul import matmul
-
-# A hidden key's score lies so far below where the running peak starts that its weight is 0, even
-# for a query that sees no key at all.
-HIDDEN, LOWEST_PEAK = -2e30, -1e30
 
 
 def attend(
@@ -168,22 +165,15 @@ def _forward(
 ) -> tuple[jax.Array, Any]:
     call = _Call(tiling, query, key, spec)
 
-    def add_chunk(tile: _Tile, chunk: _Chunk, state: Any) -> Any:
-        mixed, total, old_peak = state
-        peak = jnp.maximum(old_peak, chunk.scores.max(-1, keepdims=True))
-        weights, fade = jnp.exp(chunk.scores - peak), jnp.exp(old_peak - peak)
-        values = tile.read(value, chunk.start)
-        mixed = mixed * fade + call.einsum("bkgts,bksh->bkgth", weights * chunk.kept, values)
-        return mixed, total * fade + weights.sum(-1, keepdims=True), peak
-
     def attend_tile(tile: _Tile, results: Any) -> Any:
-        mixed = jnp.zeros(tile.query.shape, jnp.float32)
-        total = mixed[..., :1]
-        start = mixed, total, total + LOWEST_PEAK
-        mixed, total, peak = tile.over_chunks(functools.partial(add_chunk, tile), start)
-        # The peak's own weight is 1, so only a query that sees nothing has a smaller total.
-        share = 1 / jnp.maximum(total, 0.5)
-        return tuple(map(tile.write, results, (mixed * share, peak, share)))
+        def add_chunk(chunk: _Chunk, softmax: RunningSoftmax) -> RunningSoftmax:
+            values = tile.read(value, chunk.start)
+            mix = functools.partial(call.einsum, "bkgts,bksh->bkgth")
+            return softmax.add(chunk.scores, lambda weights: mix(weights * chunk.kept, values))
+
+        softmax = tile.over_chunks(add_chunk, RunningSoftmax.start(tile.query.shape))
+        parts = softmax.mixed * softmax.share, softmax.peak, softmax.share
+        return tuple(map(tile.write, results, parts))
 
     per_query = jnp.zeros((*call.query.shape[:-1], 1), jnp.float32)
     results = call.over_tiles(attend_tile, (jnp.zeros_like(call.query), per_query, per_query))

@@ -12,7 +12,6 @@ from jax.typing import DTypeLike
 
 from flaxmodels.configs.errors import UserError
 from flaxmodels.matmul import Operator, matmul, project
-from flaxmodels.quantization import Quantized
 from flaxmodels.sharding import constrain
 
 
@@ -78,7 +77,7 @@ class Embed(nn.Module):
         self.embedding = _matrix(self, "embedding", init, self.shape)
 
     def __call__(self, ids: jax.Array) -> jax.Array:
-        if isinstance(self.embedding, Quantized):
+        if isinstance(self.embedding, Operator):
             return self.embedding.look_up(ids)
         # A traced id cannot raise, so one outside the vocabulary gives NaN and not another token.
         rows = jnp.asarray(self.embedding).at[ids].get(mode="fill", wrap_negative_indices=False)

@@ -1,5 +1,6 @@
 """The parameter tree: drawing it, its shapes, and access by layer."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,10 +11,11 @@ import jax.numpy as jnp
 Params = Mapping[str, Any]
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def init_params(model: nn.Module, key: jax.Array) -> Params:
     """Fresh float32 parameters. Under jit, only the subtrees that are returned are drawn."""
     plain = model.clone(attention="reference", remat=None)
-    return jax.jit(plain.init)(key, jnp.zeros((1, 1), jnp.int32))["params"]
+    return plain.init(key, jnp.zeros((1, 1), jnp.int32))["params"]
 
 
 def param_shapes(model: nn.Module) -> Params:

@@ -115,7 +115,6 @@ class Quantized(Operator):
         return y.astype(output_dtype)
 
     def look_up(self, ids: jax.Array) -> jax.Array:
-        """Rows of a table, [..., inputs]. An id outside it gives NaN."""
         assert self.direction is not None and self.along is not None
 
         def chosen(array: jax.Array) -> jax.Array:
@@ -154,14 +153,22 @@ class Quantized(Operator):
         if rows > cpu_matmul.FEW_ROWS or platform == "tpu":
             return matmul(jnp.dot, turned, self._widen(values, scales), dtype, jnp.float32)
         per_word = SCHEMES[self.scheme].per_word
-        # Both become [groups, runs, rows, words, any].
-        words = values.reshape(len(values), -1, 1, _RUN, values.shape[-1])
-        x = turned.reshape(rows, len(values), -1, _RUN, per_word)
-        x = cpu_matmul.computed_once(jnp.moveaxis(x, 0, 2))
-        sums = sum(x[..., place, None] * self._integers(words, place) for place in range(per_word))
-        # Scaling each word's sum, not the run's, keeps the words' additions independent.
-        terms = sums * scales[:, None, None, None].astype(jnp.float32)
-        return cpu_matmul.fused_sum(terms, axis=3).sum(axis=(0, 1))
+        words = values.reshape(len(values), -1, _RUN, values.shape[-1])
+        integers = [self._integers(words, place) for place in range(per_word)]
+
+        def terms(x: jax.Array) -> jax.Array:
+            sums = sum(x[..., place, None] * integers[place] for place in range(per_word))
+            # Scaling each word's sum, not the run's, keeps the words' additions independent.
+            return sums * scales[:, None, None].astype(jnp.float32)
+
+        by_row = cpu_matmul.computed_once(turned.reshape(rows, *words.shape[:3], per_word))
+        together = cpu_matmul.RUN // per_word
+        parts = (
+            part
+            for first in range(0, rows, together)
+            for part in cpu_matmul.fused_sums([*map(terms, by_row[first:][:together])], axis=2)
+        )
+        return jnp.stack([part.sum(axis=(0, 1)) for part in parts])
 
 
 def scheme_of(params: Any) -> str | None:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flaxmodels.cpu_matmul import computed_once, fused_sum
+from flaxmodels.cpu_matmul import computed_once, fused_sums
 from flaxmodels.quantization.quantized import SCHEMES, Quantized, Scheme, exact_dot, rotate
 
 _WEIGHTS_AT_ONCE = 2**20
@@ -105,7 +105,8 @@ def _best_scales(groups: jax.Array, bits: int) -> jax.Array:
 
 
 def _group_sums(terms: jax.Array) -> jax.Array:
-    return fused_sum(terms.reshape(len(terms), -1, 8, terms.shape[-1]), axis=2).sum(axis=1)
+    (parts,) = fused_sums([terms.reshape(len(terms), -1, 8, terms.shape[-1])], axis=2)
+    return parts.sum(axis=1)
 
 
 def _nearest(groups: jax.Array, scales: jax.Array, bits: int) -> jax.Array:
