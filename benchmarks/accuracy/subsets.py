@@ -41,7 +41,7 @@ def wnut(data: Path) -> tuple[Records, Records]:
 
 def xquad(data: Path) -> tuple[Records, Records]:
     """400 questions on 40 articles, each with its answer's sentence alone as the context, and
-    the 80 questions on the shortest whole paragraphs of the other 8 articles."""
+    every question on the other 8 articles, with its whole paragraph."""
     articles = json.loads((data / "xquad/xquad.en.json").read_text())["data"]
     train, test = (
         [
@@ -53,7 +53,6 @@ def xquad(data: Path) -> tuple[Records, Records]:
         for part in (articles[:40], articles[40:])
     )
     train = [_answer_sentence(record) for record in _shuffled(train)[:400]]
-    test = sorted(test, key=lambda record: len(record["context"]))[:80]
     return _in_even_batches(train, lambda record: len(record["question"] + record["context"])), test
 
 
