@@ -208,6 +208,8 @@ class HubFolder(Folder):
             return f"the model is gated. Accept its terms on its page, and {log_in}."
         if isinstance(error, hub.errors.RevisionNotFoundError):
             return f"it has no revision {self._revision}. Give a branch, a tag or a commit."
+        if isinstance(error, hub.errors.HFValidationError):
+            return "no model there can have that name. Check it."
         if status in (401, 403):
             return f"it answers {status}. Check the name. For a private or gated model, {log_in}."
         if self._is_offline():

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+import tensorstore
 from etils import epath
 
 from flaxmodels.configs.errors import UserError
@@ -33,6 +34,7 @@ class OrbaxWeights:
         self._label, self._path = folder.label, epath.Path(folder.whole())
         self._handler = ocp.PyTreeCheckpointHandler()
         with self._explaining_damage():
+            self._check_database()
             self.tree = dict(self._handler.metadata(self._path).tree)
             flatten(self.tree, "")  # Refuses keys that are not names.
 
@@ -77,6 +79,13 @@ class OrbaxWeights:
         request = ocp.args.PyTreeRestore(tree, restore_args=tree, partial_restore=True)
         with self._explaining_damage():
             return jax.tree.leaves(self._handler.restore(self._path, args=request))[0]
+
+    def _check_database(self) -> None:
+        """Orbax opens all arrays at once, and each that fails late would print a traceback."""
+        if any(self._path.glob("*ocdbt*")):
+            spec = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{self._path}/"}}
+            if not tensorstore.KvStore.open(spec).result().list().result():
+                raise FileNotFoundError("manifest.ocdbt is missing")
 
     @contextlib.contextmanager
     def _explaining_damage(self) -> Iterator[None]:

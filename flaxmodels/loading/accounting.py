@@ -18,15 +18,14 @@ _FAULTS_SHOWN = 10
 def flat_shapes(config: ModelConfig, head: str) -> Shapes:
     """The model's own `init` gives them. Tracing it is slow, so it gets two layers of one type."""
     depth = min(config.num_hidden_layers, 2)
-    alike = (
-        {"layer_types": config.layer_types[:1] * depth} if "layer_types" in config.to_dict() else {}
-    )
-    shallow = config.replace(num_hidden_layers=depth, **alike)
+    alike = {"layer_types": config.layer_types[:1] * depth}
+    has_types = "layer_types" in config.to_dict()
+    shallow = config.replace(num_hidden_layers=depth, **(alike if has_types else {}))
     tree = models.param_shapes(models.model_class(config, head)(shallow))
     shapes = {path: leaf.shape for path, leaf in flatten(tree, head).items()}
-    for path, (stacked, *rest) in shapes.items():
+    for path, shape in shapes.items():
         if path.startswith("model/layers/"):
-            shapes[path] = (stacked + config.num_hidden_layers - depth, *rest)
+            shapes[path] = (shape[0] + config.num_hidden_layers - depth, *shape[1:])
     return MappingProxyType(shapes)
 
 

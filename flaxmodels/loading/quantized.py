@@ -21,7 +21,6 @@ from flaxmodels.convert.stored import (
     input_axes,
     largest_first,
     survey_tree,
-    unflatten,
 )
 from flaxmodels.quantization import SCHEMES, Quantized
 from flaxmodels.quantization.rounding import quantize_matrix
@@ -35,15 +34,6 @@ _FINAL_NORM = "model/norm/scale"
 def is_quantizable(path: str) -> bool:
     """The transformer's matrices and the vocabulary's. A head's are small, and sensitive."""
     return path.endswith("/embedding") or (path.startswith("model/") and path.endswith("/kernel"))
-
-
-def abstract_params(params: Mapping[str, Any], head: str, scheme: str) -> dict[str, Any]:
-    """What quantizing would make of a tree of `ShapeDtypeStruct`s, to plan or compile with."""
-    flat = {
-        path: abstract_matrix(scheme, path, x.shape, x.dtype) if is_quantizable(path) else x
-        for path, x in flatten(params, head).items()
-    }
-    return unflatten(flat, head)
 
 
 @dataclasses.dataclass
