@@ -48,31 +48,33 @@ def _merges(word_counts: Counter[str]) -> Iterable[Pair]:
     """The most frequent pair of neighbours, again and again, until none occurs twice."""
     words = [[_ALPHABET[byte] for byte in word.encode()] for word in word_counts]
     weights = list(word_counts.values())
-    counts: Counter[Pair] = Counter()
+    counts: defaultdict[Pair, int] = defaultdict(int)
     holders: defaultdict[Pair, set[int]] = defaultdict(set)
 
-    def count(number: int, sign: int) -> list[Pair]:
-        pairs = list(itertools.pairwise(words[number]))
-        for pair in pairs:
-            counts[pair] += sign * weights[number]
+    def count(number: int, totals: defaultdict[Pair, int]) -> None:
+        for pair in itertools.pairwise(words[number]):
+            totals[pair] += weights[number]
             holders[pair].add(number)
-        return pairs
 
     for number in range(len(words)):
-        count(number, 1)
+        count(number, counts)
     heap = sorted((-total, pair) for pair, total in counts.items())
     while heap and heap[0][0] < -1:
         negated, best = heapq.heappop(heap)
         if -negated != counts[best]:
             continue  # Out of date: its present count has an entry of its own.
         yield best
-        changed: set[Pair] = set()
-        for number in list(holders[best]):
-            changed.update(count(number, -1))
-            words[number] = _joined(words[number], best)
-            changed.update(count(number, 1))
-        for pair in changed:
-            heapq.heappush(heap, (-counts[pair], pair))
+        changes: defaultdict[Pair, int] = defaultdict(int)
+        for number in holders.pop(best):
+            if best in (pairs := list(itertools.pairwise(words[number]))):
+                for pair in pairs:
+                    changes[pair] -= weights[number]
+                words[number] = _joined(words[number], best)
+                count(number, changes)
+        for pair, change in changes.items():
+            if change:
+                counts[pair] += change
+                heapq.heappush(heap, (-counts[pair], pair))
 
 
 def _joined(word: list[str], pair: Pair) -> list[str]:
