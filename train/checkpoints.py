@@ -5,6 +5,8 @@ import dataclasses
 import json
 import logging
 import re
+import sys
+import traceback
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -12,10 +14,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
+import pydantic
 from etils import epath
+from flax import traverse_util
 
 from flaxmodels.configs.errors import UserError
-from flaxmodels.configs.run import CheckpointConfig
+from flaxmodels.configs.fields import checked
+from flaxmodels.configs.run import CheckpointConfig, DataConfig
 from flaxmodels.convert.folders import ORBAX_PARAMS
 from flaxmodels.train.lora import LORA
 from flaxmodels.train.objectives.base import AUXILIARY, exported
@@ -56,19 +61,26 @@ class Record:
     commits: dict[str, str] = dataclasses.field(default_factory=dict)
     held_out: dict[str, float] = dataclasses.field(default_factory=dict)
 
+    def data(self) -> DataConfig:
+        """The `data` section of `settings`."""
+        own = {key: value for key, value in self.settings.items() if key.startswith("data.")}
+        return checked("data", traverse_util.unflatten_dict(own, sep=".")["data"], DataConfig)
+
 
 def kept_steps(directory: epath.Path) -> list[int]:
     """The steps whose saves finished, in order."""
     names = [path.name for path in directory.iterdir()] if directory.exists() else []
-    steps = sorted(int(name) for name in names if name.isdecimal())
-    return [step for step in steps if ocp.utils.is_checkpoint_finalized(directory / str(step))]
+    paths = [directory / name for name in names if re.fullmatch("0|[1-9][0-9]*", name)]
+    return sorted(int(x.name) for x in paths if x.is_dir() and ocp.utils.is_checkpoint_finalized(x))
 
 
 def read_record(checkpoint: epath.Path) -> Record:
     with _explaining_damage(checkpoint):
-        record = Record(**json.loads((checkpoint / _RECORD / "metadata").read_bytes()))
-        if str(record.step) != checkpoint.name:
-            raise ValueError(f"it holds step {record.step}")
+        stored = json.loads((checkpoint / _RECORD / "metadata").read_bytes())
+        record = pydantic.TypeAdapter(Record).validate_python(stored)
+        if str(record.step) != checkpoint.name or not 0 <= record.rows < 2**62:
+            raise ValueError(f"it holds step {record.step} and row {record.rows}")
+        record.data()  # A branch relies on it.
     return record
 
 
@@ -78,6 +90,7 @@ def restore(checkpoint: epath.Path, like: TrainState) -> TrainState:
     expected = read_record(checkpoint).checksum
     with (
         _explaining_damage(checkpoint),
+        _silencing_orphaned_reads(),
         ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as reader,
     ):
         items = dict(reader.restore(checkpoint, args=ocp.args.Composite(**request)).items())
@@ -198,15 +211,36 @@ def _explaining_damage(checkpoint: epath.Path) -> Iterator[None]:
     except Exception as error:  # Orbax wraps TensorStore's errors in this very type.
         # The fault may pass, as a network's does, so the choice to go back is left to the user.
         earlier = [step for step in kept_steps(checkpoint.parent) if step < int(checkpoint.name)]
-        advice = f" Move it away to go on from step {earlier[-1]}." if earlier else ""
+        advice = f"Move it away to go on from step {earlier[-1]}" if earlier else "Restore it"
         raise UserError(
-            f"The checkpoint {checkpoint} is damaged or unreadable: {_reason(error)}.{advice}"
+            f"The checkpoint {checkpoint} is damaged or unreadable: {_reason(error)}. {advice}."
         ) from error
+
+
+@contextlib.contextmanager
+def _silencing_orphaned_reads() -> Iterator[None]:
+    """After one read has failed, each other prints a traceback, as late as Python's exit.
+
+    So after a failure the hook stays. It lets all other reports through.
+    """
+    earlier = sys.unraisablehook
+
+    def hook(report: Any) -> None:
+        frames = [frame.f_code for frame, _ in traceback.walk_tb(report.exc_traceback)]
+        if not any("orbax" in x.co_filename or x.co_name == "call_soon_threadsafe" for x in frames):
+            earlier(report)
+
+    sys.unraisablehook = hook
+    yield
+    sys.unraisablehook = earlier
 
 
 def _reason(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
+    if isinstance(error, pydantic.ValidationError):
+        first = error.errors()[0]
+        return f"{'.'.join(map(str, first['loc'])) or 'its record'}: {first['msg']}"
     # TensorStore puts long quoted paths before the cause, and bracketed details after it.
     brief = re.sub(r' "[^"]{60,}"| \[[a-z_ ]+=\'.*', "", str(error), flags=re.DOTALL)
     return " ".join(brief.split())[:400].rstrip(".")

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import math
 import signal
 import threading
@@ -17,7 +18,10 @@ from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import RunConfig
 from flaxmodels.sharding import make_mesh
 
+_logger = logging.getLogger(__name__)
+
 _MESSAGE_BYTES = 2048
+_LOOPBACK = ("127.0.0.1:", "localhost:", "[::1]:")
 
 
 def join(config: RunConfig) -> None:
@@ -27,12 +31,16 @@ def join(config: RunConfig) -> None:
     cluster = config.cluster
     # With nothing left to find out, JAX need not ask a cloud's metadata server.
     described = None not in dataclasses.astuple(cluster)
+    # Left to itself, JAX listens on every interface, even for processes of one machine.
+    is_local = (cluster.coordinator or "").startswith(_LOOPBACK)
+    _logger.info("Waiting up to 5 minutes for all hosts to start.")
     try:
         jax.distributed.initialize(
             cluster.coordinator,
             cluster.processes,
             cluster.process_id,
             cluster_detection_method="deactivate" if described else None,
+            coordinator_bind_address=cluster.coordinator if is_local else None,
         )
     except ValueError as error:
         raise UserError(
@@ -90,24 +98,27 @@ def as_on_primary(values: dict[str, float]) -> dict[str, float]:
 @contextlib.contextmanager
 def stop_requests() -> Iterator[Callable[[int], signal.Signals | None]]:
     """Gives a function to call at every step. It returns a signal on all hosts at the same step."""
-    if jax.process_count() > 1:
-        # jax.distributed has its own handler for SIGTERM, which tells the other hosts.
-        reached = multihost_utils.reached_preemption_sync_point
-        yield lambda step: signal.SIGTERM if reached(step) else None
-        return
-
     received: list[signal.Signals] = []
-    may_handle = threading.current_thread() is threading.main_thread()
-    handled = (signal.SIGTERM, signal.SIGINT) if may_handle else ()
+    # With many hosts, jax.distributed has its own handler for SIGTERM, which tells the others.
+    is_alone = jax.process_count() == 1
+    handled = [signal.SIGINT, signal.SIGTERM] if is_alone else [signal.SIGINT]
+    if threading.current_thread() is not threading.main_thread():
+        handled = []
 
     def note(number: int, frame: object) -> None:
         if received and number == signal.SIGINT:
             raise KeyboardInterrupt
         received.append(signal.Signals(number))
+        if not is_alone:
+            signal.raise_signal(signal.SIGTERM)
+
+    def requested(step: int) -> signal.Signals | None:
+        is_due = received if is_alone else multihost_utils.reached_preemption_sync_point(step)
+        return [*received, signal.SIGTERM][0] if is_due else None
 
     earlier = {number: signal.signal(number, note) for number in handled}
     try:
-        yield lambda step: received[0] if received else None
+        yield requested
     finally:
         for number, handler in earlier.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)

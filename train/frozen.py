@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh
 
-from flaxmodels.configs import ModelConfig, config_from_dict
+from flaxmodels.configs import ModelConfig
 from flaxmodels.configs.errors import UserError
 from flaxmodels.convert.folders import ADAPTER_CONFIG, CONFIG, open_folder
-from flaxmodels.evaluation.provenance import folder_commit
 from flaxmodels.loading.accounting import head_name
 from flaxmodels.loading.loader import load
 from flaxmodels.models import Model, param_shapes
@@ -29,8 +28,12 @@ class Frozen:
 
     def pinned(self, commits: Mapping[str, str]) -> "Frozen":
         """Tied to its commit on the hub: the one known for its source, or else the latest."""
-        commit = commits.get(self.source) or folder_commit(open_folder(self.source))
+        commit = commits.get(self.source) or open_folder(self.source).commit
         return dataclasses.replace(self, commit=commit)
+
+    def with_config(self, config: ModelConfig) -> "Frozen":
+        """Computing as `config` says, whatever the source's own has become."""
+        return dataclasses.replace(self, model=self.model.clone(config=config))
 
     def read(self, mesh: Mesh | AbstractMesh, seed: int) -> dict[str, Any]:
         return read_weights(self.source, self.model, mesh, seed, self.commit)
@@ -63,7 +66,7 @@ def read_config(source: str, commit: str | None = None) -> ModelConfig:
             f"{source} is a LoRA adapter. Merge it first, with lora.export=merged or with "
             "`flaxmodels convert ADAPTER FOLDER --to transformers --dtype float32`."
         )
-    return config_from_dict(folder.read_json(CONFIG))
+    return folder.read_config()
 
 
 def read_weights(

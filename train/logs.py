@@ -1,7 +1,9 @@
 """Where a run's metrics go: metrics.jsonl, TensorBoard and Weights & Biases."""
 
 import contextlib
+import importlib
 import json
+import math
 import tempfile
 import time
 import uuid
@@ -9,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import pydantic
 from etils import epath
 
 from flaxmodels.configs.errors import UserError
@@ -19,7 +22,7 @@ from flaxmodels.train.run_folder import RunFolder
 
 Line = dict[str, Any]
 
-_METRICS = "metrics.jsonl"
+_STORED_LINE = pydantic.TypeAdapter(dict[str, int | float | None])
 _UPLOAD_SECONDS = 60
 
 
@@ -39,12 +42,13 @@ class Logs:
             if in_bucket(run.root):
                 folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="flaxmodels-"))
             self._folder = Path(folder)
-            self.tensorboard = self._folder / "tensorboard"
+            self._metrics_name = run.metrics.name
+            self.tensorboard = self._folder / run.tensorboard.name
             stack.callback(self.upload)
-            with replacing(epath.Path(self._folder / _METRICS)) as kept:
-                for self.last in _lines_up_to(run.root / _METRICS, step):
+            with replacing(epath.Path(self._folder / run.metrics.name)) as kept:
+                for self.last in _lines_up_to(run.metrics, step):
                     kept.write(_encoded(self.last))
-            self._metrics = stack.enter_context((self._folder / _METRICS).open("ab"))
+            self._metrics = stack.enter_context((self._folder / run.metrics.name).open("ab"))
             self._events = stack.enter_context(contextlib.closing(_Events(self.tensorboard, step)))
             self._wandb = stack.enter_context(_wandb_run(config, run, self._folder))
             self.close = stack.pop_all().close
@@ -63,8 +67,8 @@ class Logs:
     def upload(self) -> None:
         if not in_bucket(self._root):
             return
-        traces = [f"tensorboard/{name}" for name in list_files(epath.Path(self.tensorboard))]
-        for name in (_METRICS, *traces):
+        events = epath.Path(self.tensorboard)
+        for name in (self._metrics_name, *(f"{events.name}/{x}" for x in list_files(events))):
             path = epath.Path(self._folder / name)
             if path.exists() and self._uploaded.get(name) != (size := path.stat().length):
                 copy_file(path, self._root / name)
@@ -80,9 +84,12 @@ def _lines_up_to(path: epath.Path, step: int) -> Iterator[Line]:
     if path.exists():
         with path.open("rb") as file:
             for text in file:
-                with contextlib.suppress(ValueError):  # A kill can cut a line short.
-                    if (line := json.loads(text))["step"] <= step:
-                        yield line
+                try:
+                    line = _STORED_LINE.validate_json(text)
+                except ValueError:
+                    continue  # A kill can cut a line short.
+                if (line.get("step") or math.inf) <= step:
+                    yield line
 
 
 class _Events:
@@ -110,12 +117,16 @@ class _Events:
         self._writer.flush()
 
 
-def _wandb_run(config: RunConfig, run: RunFolder, folder: Path) -> Any:
-    if not config.log.wandb:
-        return contextlib.nullcontext()
+def wandb_module(config: RunConfig) -> Any:
+    """None unless the run asks for it."""
     try:
-        import wandb
+        return importlib.import_module("wandb") if config.log.wandb else None
     except ImportError as error:
         raise UserError("log.wandb needs the wandb package: install the wandb extra.") from error
+
+
+def _wandb_run(config: RunConfig, run: RunFolder, folder: Path) -> Any:
+    if not (wandb := wandb_module(config)):
+        return contextlib.nullcontext()
     identity = {"id": (run.marker() or {}).get("id"), "name": run.root.name, "resume": "allow"}
     return wandb.init(project=config.log.wandb, config=config.flat(), dir=folder, **identity)

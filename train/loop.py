@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import math
 import signal
 from typing import Any
@@ -18,6 +19,8 @@ from flaxmodels.train.monitor import Monitor
 from flaxmodels.train.objectives.base import Batch
 from flaxmodels.train.run_folder import RunFolder
 from flaxmodels.train.step import TrainState, TrainStep
+
+_logger = logging.getLogger(__name__)
 
 # One bad batch is skipped. This many in a row are a run that has diverged.
 _MOST_SKIPPED = 10
@@ -92,6 +95,8 @@ class Loop:
 
     def _compiled(self, monitor: Monitor, batch: Batch) -> Any:
         if (shape := batch["input_ids"].shape) not in self._updates:
+            if self.logs and not self._updates:
+                _logger.info("Compiling the step.")
             jax.block_until_ready(self.state)
             with monitor.off_the_clock(recurs=False):
                 self._updates[shape] = self.train_step.lower(batch=batch).compile()

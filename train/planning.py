@@ -18,15 +18,23 @@ from flaxmodels.sharding import MESH_AXES, mesh_shape
 from flaxmodels.train import cluster
 from flaxmodels.train.chips import CHIPS, Chip
 from flaxmodels.train.described import run_model_config
+from flaxmodels.train.layout import BatchLayout
+from flaxmodels.train.limits import check_step
 from flaxmodels.train.memory import memory_per_device
-from flaxmodels.train.objectives import SpecialTokens, make_objective
+from flaxmodels.train.objectives import (
+    SpecialTokens,
+    TextObjective,
+    make_objective,
+    objective_class,
+)
 from flaxmodels.train.objectives.base import exported
 from flaxmodels.train.start import branch_start
 from flaxmodels.train.step import TrainStep
 
 _logger = logging.getLogger(__name__)
 
-_TOPOLOGY = re.compile(rf"(?:([1-9]\d*)x)?({'|'.join(CHIPS)})-([1-9]\d*)")
+_COUNT = "[1-9][0-9]{0,5}"
+_TOPOLOGY = re.compile(rf"(?:({_COUNT})x)?({'|'.join(CHIPS)})-({_COUNT})")
 _GPUS_PER_NODE = 8
 # JAX takes 75% of a GPU unless told otherwise, and a TPU's runtime keeps some for itself.
 _USABLE_SHARE = {"gpu": 0.75, "tpu": 0.9}
@@ -83,6 +91,11 @@ def plan(
     config = load_run_config(config, overrides)
     if not 0 < mfu <= 1:
         raise UserError(f"mfu is a share above 0 and at most 1, such as 0.4, not {mfu}.")
+    if not issubclass(objective_class(config), TextObjective):
+        raise UserError(
+            f"plan sizes pretraining. The batches of {config.objective.name} take their shapes "
+            "from its records: try a few steps instead, with stop_at=3."
+        )
     chip, devices, slices = _parse(topology)
     branch = branch_start(config) if config.branch != REQUIRED else None
     model = run_model_config(config)
@@ -90,6 +103,7 @@ def plan(
     shape = mesh_shape(devices, slices, chip.platform, **axes)
     device = AbstractDevice(chip.kinds[0], chip.cores, chip.platform)
     mesh = AbstractMesh(shape, MESH_AXES, (AxisType.Auto,) * len(shape), abstract_device=device)
+    check_step(config, model, BatchLayout(config.batch_size, config.accumulation, mesh))
     step = TrainStep(config, mesh, make_objective(config, model, SpecialTokens()))
     try:
         step.lower("cuda" if chip.platform == "gpu" else chip.platform)
@@ -132,7 +146,7 @@ def _parse(topology: str) -> tuple[Chip, int, int]:
     if not (match := _TOPOLOGY.fullmatch(topology.lower())):
         raise UserError(
             f"A topology is CHIP-COUNT or SLICESxCHIP-COUNT, with a chip among {', '.join(CHIPS)}, "
-            f"not {topology!r}."
+            f"and counts below a million, not {topology!r}."
         )
     slices, chip, count = int(match[1] or 1), CHIPS[match[2]], int(match[3])
     if chip.platform == "gpu":

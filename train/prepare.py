@@ -1,6 +1,5 @@
 """Settles a new run's model, tokenizer and token stores in its folder, and reads them back."""
 
-import json
 import logging
 import os
 from collections.abc import Iterator
@@ -28,7 +27,13 @@ from flaxmodels.train.data.tokenizing import tokenize
 from flaxmodels.train.feeds import read_sources
 from flaxmodels.train.frozen import read_config
 from flaxmodels.train.layout import BatchLayout
-from flaxmodels.train.objectives import OBJECTIVES, RecordObjective, SpecialTokens, make_objective
+from flaxmodels.train.limits import check_memory, check_step
+from flaxmodels.train.objectives import (
+    RecordObjective,
+    SpecialTokens,
+    make_objective,
+    objective_class,
+)
 from flaxmodels.train.run_folder import RunFolder
 from flaxmodels.train.start import Start
 from flaxmodels.train.step import model_config
@@ -42,29 +47,26 @@ def prepare(config: RunConfig, run: RunFolder, branch: Start | None) -> None:
     """Writes `model/` and any `tokenized/`, in place of those of an attempt that saved no step."""
     for folder in (run.model, run.tokenized):
         folder.rmtree(missing_ok=True)
-    kind = OBJECTIVES[config.objective.name]
+    run.teacher.unlink(missing_ok=True)
+    _check_keys(config)
+    kind = objective_class(config)
     origin = os.fspath(branch.run.model) if branch else config.init
     started = read_config(origin) if origin else None
     model = model_config(config, started)
+    # Said now, and not after minutes of tokenizing.
+    layout = BatchLayout(config.batch_size, config.accumulation, run_mesh(config, model))
+    check_step(config, model, layout)
+    check_memory(config, model, layout)
     if started:
         _check_same_weights(config, started, model)
-    if config.data.length > model.max_position_embeddings:
-        raise UserError(
-            f"data.length={config.data.length} is above the model's max_position_embeddings, "
-            f"{model.max_position_embeddings}."
-        )
     if config.lora.export == "adapter" and config.init and open_folder(config.init).orbax_params:
         raise UserError(
             f"PEFT cannot read {config.init}, which is in Orbax's format. Convert it, or set "
             "lora.export=merged."
         )
-    # Said now, and not after minutes of tokenizing.
-    BatchLayout(config.batch_size, config.accumulation, run_mesh(config, model))
 
     sources, records = {}, []
     if issubclass(kind, RecordObjective):
-        if not (config.tokenizer or origin):
-            raise UserError("Set init to the model to fine-tune, or tokenizer for a new model.")
         records = [x for *_, kept, apart in read_sources(config, kind) for x in (*kept, *apart)]
     else:
         sources = _text_sources(config, run)
@@ -77,12 +79,16 @@ def prepare(config: RunConfig, run: RunFolder, branch: Start | None) -> None:
     if sources:
         special_tokens(tokenizer)
         _write_stores(config, run, sources, tokenizer)
+    if config.objective.teacher:
+        write_file(run.teacher, json_bytes(read_config(config.objective.teacher).to_dict()))
     files = _usage_files(config, model, tokenizer, origin) | tokenizer.files()
     with staged_folder(run.model, {**files, CONFIG: json_bytes(model.to_dict())}):
         pass
 
 
 def read_model(run: RunFolder) -> tuple[ModelConfig, Tokenizer]:
+    if not run.model.exists():
+        raise UserError(f"{run.model} is missing. Restore it, or give a new out.")
     return read_config(os.fspath(run.model)), Tokenizer.load(run.model)
 
 
@@ -94,25 +100,41 @@ def special_tokens(tokenizer: Tokenizer) -> SpecialTokens:
 
 
 def open_corpus(config: RunConfig, run: RunFolder, tokenizer: Tokenizer) -> Corpus:
-    stores = json.loads(run.sources.read_bytes())
+    weights = [weight for _, weight in config.data.train_sources]
+    names = [f"train-{number}" for number in range(len(weights))]
+    stores = run.listed_stores(names)
     fingerprint, bos_id = manifest.fingerprint(tokenizer), special_tokens(tokenizer).bos_id
 
     def rows(name: str) -> Rows:
-        # The run's own stores are listed by relative paths, so that its folder can move.
-        paths = map(epath.Path, stores[name])
-        opened = open_stores(
-            [path if path.is_absolute() else run.tokenized / path for path in paths], fingerprint
+        found = Rows(
+            open_stores(stores[name], fingerprint), config.data.length, bos_id, len(tokenizer)
         )
-        found = Rows(opened, config.data.length, bos_id, len(tokenizer))
         if not found:
             patterns = config.data.eval if name == "eval" else config.data.train
             raise UserError(f"A source has no text in it: {patterns}.")
         return found
 
-    weights = [weight for _, weight in config.data.train_sources]
-    training = [(rows(f"train-{number}"), weight) for number, weight in enumerate(weights)]
+    training = list(zip(map(rows, names), weights, strict=True))
     held_out = rows("eval") if "eval" in stores else None
     return Corpus(training, config.seed, held_out, config.data.holdout)
+
+
+def _check_keys(config: RunConfig) -> None:
+    """Records and documents each have keys that the other would silently ignore."""
+    name, data = config.objective.name, config.data
+    if not issubclass(objective_class(config), RecordObjective):
+        if data.columns or not data.shuffle:
+            raise UserError(
+                f"data.columns and data.shuffle are for records, and {name} reads documents: "
+                "data.text_field names their column."
+            )
+    elif data.text_field != "text":
+        raise UserError(
+            f"data.text_field is for documents, and {name} reads records: set "
+            f"data.columns.ROLE={data.text_field}, with a role such as text."
+        )
+    elif not (config.tokenizer or config.init or config.branch):
+        raise UserError("Set init to the model to fine-tune, or tokenizer for a new model.")
 
 
 def _usage_files(
@@ -120,7 +142,7 @@ def _usage_files(
 ) -> dict[str, bytes]:
     """How the trained model is to pool or generate, which holds for an unfinished run too."""
     inherited = usage_files(open_folder(origin)) if origin else {}
-    kind, files = OBJECTIVES[config.objective.name], {}
+    kind, files = objective_class(config), {}
     if kind.head == "causal-lm" and GENERATION_CONFIG in inherited:
         files[GENERATION_CONFIG] = inherited[GENERATION_CONFIG]
     if issubclass(kind, RecordObjective):
@@ -129,11 +151,6 @@ def _usage_files(
 
 
 def _text_sources(config: RunConfig, run: RunFolder) -> dict[str, Source]:
-    if config.data.columns or not config.data.shuffle:
-        raise UserError(
-            f"data.columns and data.shuffle are for records, and {config.objective.name} reads "
-            "documents: data.text_field names their column."
-        )
     run.tokenized.mkdir(parents=True, exist_ok=True)
     training = enumerate(config.data.train_sources)
     named = {f"train-{number}": patterns for number, (patterns, _) in training}
@@ -157,7 +174,7 @@ def _write_stores(
 
 def _check_same_weights(config: RunConfig, started: ModelConfig, model: ModelConfig) -> None:
     def shapes(each: ModelConfig) -> object:
-        tree = param_shapes(model_class(each, OBJECTIVES[config.objective.name].head)(each))
+        tree = param_shapes(model_class(each, objective_class(config).head)(each))
         return jax.tree.map(lambda leaf: leaf.shape, tree)
 
     if started != model and shapes(started) != shapes(model):
@@ -192,7 +209,7 @@ def _fitted(
     model: ModelConfig, tokenizer: Tokenizer, config: RunConfig, is_new: bool
 ) -> ModelConfig:
     """A new model takes its vocabulary's size and special ids from the tokenizer."""
-    head = OBJECTIVES[config.objective.name].head
+    head = objective_class(config).head
     changes = {"architectures": [model_class(model, head).__name__]}
     if is_new:
         names = [key for key in model.to_dict() if key.endswith("_token_id")]

@@ -4,12 +4,22 @@ import contextlib
 import fcntl
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from etils import epath
+
+from flaxmodels.configs import ModelConfig, config_from_dict
 from flaxmodels.configs.errors import UserError
-from flaxmodels.convert.folders import RUN_FILE, RUN_VERSION, in_bucket, json_bytes
-from flaxmodels.train.data.files import PARTIAL, absolute, write_file
+from flaxmodels.convert.folders import RUN_FILE, RUN_VERSION, as_path, in_bucket, json_bytes
+from flaxmodels.train.data.files import (
+    PARTIAL,
+    absolute,
+    make_folder,
+    read_json,
+    remove_if_empty,
+    write_file,
+)
 from flaxmodels.train.data.manifest import read_versioned
 
 _FORMAT = "flaxmodels-run"
@@ -20,6 +30,9 @@ class RunFolder:
         self.root = root = absolute(location)
         self.config = root / "config.yaml"
         self.model = root / "model"
+        self.teacher = root / "teacher.json"
+        self.metrics = root / "metrics.jsonl"
+        self.tensorboard = root / "tensorboard"
         self.tokenized = root / "tokenized"
         self.sources = self.tokenized / "sources.json"
         self.checkpoints = root / "checkpoints"
@@ -29,14 +42,30 @@ class RunFolder:
         """What says that the folder is a run's, with the run's `id`."""
         return read_versioned(self.root / RUN_FILE, _FORMAT, RUN_VERSION)
 
+    def listed_stores(self, needed: Iterable[str]) -> dict[str, list[epath.Path]]:
+        """Each source's stores. The run's own are listed by relative paths, so that it can move."""
+        listed = read_json(self.sources, dict[str, list[str]])
+        for name in needed:
+            if name not in listed:
+                raise UserError(f"{self.sources} is damaged: it lacks {name}. Restore it.")
+        return {
+            name: [x if x.is_absolute() else self.tokenized / x for x in map(as_path, paths)]
+            for name, paths in listed.items()
+        }
+
+    def teachers_config(self) -> ModelConfig | None:
+        """As it was when the run began. Release 0.2 kept none."""
+        return config_from_dict(read_json(self.teacher, dict)) if self.teacher.exists() else None
+
     @contextlib.contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Holds a folder that is new, empty or a run's. On disk, no other process can meanwhile."""
-        if self.root.exists() and not self.root.is_dir():
-            raise UserError(f"out={self.root} is a file. Give a new folder.")
-        self.root.mkdir(parents=True, exist_ok=True)
+    def claimed(self) -> Iterator[Callable[[], None]]:
+        """Holds a folder that is new, empty or a run's. On disk, no other process can meanwhile.
+
+        Gives a function that takes a new run back, unless it has logged or saved a step.
+        """
+        is_made = make_folder(self.root)
         with contextlib.nullcontext() if in_bucket(self.root) else self._locked():
-            if self.marker() is None:
+            if is_new := self.marker() is None:
                 for path in self.root.iterdir():
                     if not path.name.startswith(PARTIAL) and path.name != "lost+found":
                         raise UserError(
@@ -46,7 +75,18 @@ class RunFolder:
                 write_file(self.root / RUN_FILE, json_bytes(marker))
             for leftover in self.root.glob(f"{PARTIAL}*"):
                 leftover.unlink()
-            yield
+            yield lambda: self._discard(is_made) if is_new else None
+
+    def _discard(self, with_root: bool) -> None:
+        has_saved = self.checkpoints.exists() and any(self.checkpoints.iterdir())
+        if has_saved or (self.metrics.exists() and self.metrics.stat().length):
+            return
+        for folder in (self.model, self.tokenized, self.tensorboard, self.checkpoints):
+            folder.rmtree(missing_ok=True)
+        for file in (self.teacher, self.metrics, self.config, self.root / RUN_FILE):
+            file.unlink(missing_ok=True)
+        if with_root:
+            remove_if_empty(self.root)
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:

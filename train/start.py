@@ -44,7 +44,7 @@ class Start:
 
     def first_row(self, length: int) -> int:
         """The position in a stream whose rows have `length` tokens."""
-        return self.record.rows * self.record.settings["data.length"] // length
+        return self.record.rows * self.record.data().length // length
 
 
 def with_inherited_data(config: RunConfig, run: RunFolder) -> RunConfig:
@@ -54,13 +54,15 @@ def with_inherited_data(config: RunConfig, run: RunFolder) -> RunConfig:
     steps = kept_steps(run.checkpoints)
     origin = _start(run, steps[-1]) if steps else branch_start(config)
     assert origin is not None
-    saved = origin.record.settings
-    data = {name: saved[f"data.{name}"] for name in ("train", "holdout", "text_field")}
-    prefix = "data.columns."
-    columns = {key.removeprefix(prefix): saved[key] for key in saved if key.startswith(prefix)}
-    data["columns"] = config.data.columns or columns
-    data["eval"] = config.data.eval or saved["data.eval"]
-    return dataclasses.replace(config, data=dataclasses.replace(config.data, **data))
+    saved, own = origin.record.data(), config.data
+    data = dataclasses.replace(
+        saved,
+        length=own.length,
+        shuffle=own.shuffle,
+        columns=own.columns or saved.columns,
+        eval=own.eval or saved.eval,
+    )
+    return dataclasses.replace(config, data=data)
 
 
 def own_start(config: RunConfig, run: RunFolder) -> Start | None:

@@ -24,14 +24,14 @@ from flaxmodels.train.exporting import export
 from flaxmodels.train.feeds import Feed, RecordFeed, TextFeed
 from flaxmodels.train.frozen import read_weights
 from flaxmodels.train.layout import BatchLayout
-from flaxmodels.train.logs import Line, Logs
+from flaxmodels.train.logs import Line, Logs, wandb_module
 from flaxmodels.train.loop import Loop
 from flaxmodels.train.objectives import (
-    OBJECTIVES,
     Objective,
     SpecialTokens,
     TextObjective,
     make_objective,
+    objective_class,
 )
 from flaxmodels.train.objectives.base import BASE
 from flaxmodels.train.run_folder import RunFolder
@@ -68,6 +68,7 @@ def train(
     unset = [key for key, value in config.flat().items() if value == REQUIRED]
     if unset := [key for key in unset if not (config.branch and key == "data.train")]:
         raise UserError(f"Set {' and '.join(unset)}, as in {unset[0]}=PATH.")
+    objective_class(config)  # A typo need not wait for the other hosts.
     cluster.join(config)
     run = RunFolder(config.out)
     with contextlib.ExitStack() as stack:
@@ -83,17 +84,29 @@ def train(
 @contextlib.contextmanager
 def _opened(config: RunConfig, run: RunFolder) -> Iterator[None]:
     """Holds the folder, with all that the other hosts read from it in place."""
-    with run.claimed():
-        config = start.with_inherited_data(config, run)
-        check_destination(run.export, overwrite=True)
-        if start.own_start(config, run) is None:
-            if run.export.exists():
-                raise UserError(f"{run.root} has an export but no checkpoint. Give a new out.")
-            branch = start.branch_start(config)
-            prepare.prepare(config, run, branch)
-            if branch:
-                start.warn_of_new_order(config, branch)
-        yield
+    wandb_module(config)
+    with run.claimed() as discard:
+        others_read = False
+        try:
+            _prepare(start.with_inherited_data(config, run), run)
+            others_read = jax.process_count() > 1
+            yield
+        except UserError:
+            if not others_read:
+                discard()
+            raise
+
+
+def _prepare(config: RunConfig, run: RunFolder) -> None:
+    check_destination(run.export, overwrite=True)
+    if start.own_start(config, run):
+        return
+    if run.export.exists():
+        raise UserError(f"{run.root} has an export but no checkpoint. Give a new out.")
+    branch = start.branch_start(config)
+    prepare.prepare(config, run, branch)
+    if branch:
+        start.warn_of_new_order(config, branch)
 
 
 def _train(config: RunConfig, run: RunFolder, stack: contextlib.ExitStack) -> TrainResult:
@@ -148,9 +161,11 @@ def step_and_feed(config: RunConfig, run: RunFolder) -> tuple[TrainStep, Feed]:
     (model, tokenizer), files = prepare.read_model(run), usage_files(open_folder(run.model))
     mesh = cluster.run_mesh(config, model)
     layout = BatchLayout(config.batch_size, config.accumulation, mesh)
-    on_text = issubclass(OBJECTIVES[config.objective.name], TextObjective)
+    on_text = issubclass(objective_class(config), TextObjective)
     special = prepare.special_tokens(tokenizer) if on_text else SpecialTokens()
     objective: Any = make_objective(config, model, special, files)
+    if config.objective.teacher and (taught_as := run.teachers_config()):
+        objective.teacher = objective.teacher.with_config(taught_as)
     feed: Feed
     if on_text:
         corpus = prepare.open_corpus(config, run, tokenizer)

@@ -36,21 +36,24 @@ def prune(
     overwrite: options.Overwrite = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Cut a model's width: keep the channels, heads and neurons that are most active on a text."""
+    """Cut a model's width.
+
+    The channels, heads and neurons that are most active on a text are kept.
+    """
     settings = dict(map(_width, widths or ()))
     import jax
 
     from flaxmodels import sharding, train
-    from flaxmodels.configs import config_from_dict
-    from flaxmodels.convert.folders import CONFIG, open_folder
+    from flaxmodels.convert.folders import open_folder
     from flaxmodels.convert.staging import check_destination
+    from flaxmodels.train.pruning.api import check_request
     from flaxmodels.train.pruning.target import changed_widths, target_config
 
     # Mistakes are named before any weight is read.
     check_destination(destination, overwrite)
-    described = open_folder(model, revision=revision).read_json(CONFIG)
-    before = config_from_dict(described)
+    before = open_folder(model, revision=revision).read_config()
     changes = changed_widths(before, target_config(before, to, settings))
+    check_request(data or None, rows, length, ranking, seed)
 
     mesh = sharding.make_mesh() if jax.device_count() > 1 else None
     source = fm.load(model, dtype=dtype, revision=revision, mesh=mesh)
@@ -68,6 +71,6 @@ def prune(
 
 def _width(setting: str) -> tuple[str, int]:
     name, _, value = setting.partition("=")
-    if not value.isdecimal():
+    if not value.isdecimal() or len(value) > 18:
         raise fm.UserError(f"A width is written like intermediate_size=1024, not {setting!r}.")
     return name.removeprefix("model."), int(value)

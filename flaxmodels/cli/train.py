@@ -1,9 +1,11 @@
 """The commands that train: `train`, `tokenize` and `plan`."""
 
+import contextlib
 import dataclasses
 import functools
 import os
 import sys
+from collections.abc import Iterator
 from typing import Annotated
 
 import typer
@@ -28,7 +30,8 @@ def train(config: Config, settings: Settings = None, json: JsonFlag = False) -> 
     from flaxmodels.train.monitor import held_out_summary
 
     try:
-        result = flaxmodels.train.train(run_config)
+        with _stdout_on_stderr() if run_config.distributed else contextlib.nullcontext():
+            result = flaxmodels.train.train(run_config)
     except OSError as error:
         if not (run_config.distributed or isinstance(error, SaveError)):
             raise
@@ -55,6 +58,18 @@ def train(config: Config, settings: Settings = None, json: JsonFlag = False) -> 
         raise typer.Exit(128 + result.stopped_by)
 
 
+@contextlib.contextmanager
+def _stdout_on_stderr() -> Iterator[None]:
+    """Gloo, which connects CPU hosts, prints on stdout, where --json must stand alone."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
+
+
 def tokenize(
     inputs: Annotated[
         list[str], typer.Argument(help="Files, folders or globs: text, JSON Lines or Parquet.")
@@ -66,7 +81,7 @@ def tokenize(
     shards: Annotated[int, typer.Option(min=1, help="How many jobs share the work.")] = 1,
     json: JsonFlag = False,
 ) -> None:
-    """Write documents as a token store in Megatron's .bin/.idx format."""
+    """Write documents as a token store, in Megatron's format."""
     from rich import console, progress
 
     import flaxmodels.train
@@ -101,7 +116,10 @@ def plan(
     mfu: Annotated[float, typer.Option(help="The share of the chips' peak to assume.")] = 0.4,
     json: JsonFlag = False,
 ) -> None:
-    """Size a run for hardware that is not here: memory, time, and that its step lowers."""
+    """Size a run for hardware that is not here.
+
+    Gives its memory and time, and checks that its step lowers.
+    """
     import flaxmodels.train
 
     made = flaxmodels.train.plan(config, settings or (), topology=topology, mfu=mfu)

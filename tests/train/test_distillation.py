@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -148,8 +149,11 @@ def test_a_pruned_student_nears_its_teacher_and_resumes_exactly(tmp_path, teache
     settings |= {"init": tmp_path / "pruned", "objective.teacher": teacher, "eval.every": 2}
     settings |= {"data.train": corpus_file, "data.holdout": 0.1, "checkpoint.every": 10}
     train("tiny-mlm", settings | {"out": tmp_path / "whole"})
-    for stop_at in (4, None):
-        train("tiny-mlm", settings | {"out": tmp_path / "broken", "stop_at": stop_at})
+    settings["objective.teacher"] = edited = shutil.copytree(teacher, tmp_path / "edited")
+    train("tiny-mlm", settings | {"out": tmp_path / "broken", "stop_at": 4})
+    config = fm.load(teacher).config.replace(hidden_act="relu", rms_norm_eps=0.5)
+    (edited / "config.json").write_text(json.dumps(config.to_dict()))
+    train("tiny-mlm", settings | {"out": tmp_path / "broken"})
     assert tiny.exported_bytes(tmp_path / "whole") == tiny.exported_bytes(tmp_path / "broken")
 
     first, *_, last = (x for x in tiny.read_metrics(tmp_path / "whole") if "eval_loss" in x)

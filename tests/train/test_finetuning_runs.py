@@ -145,6 +145,7 @@ def test_a_branch_of_a_lora_run_keeps_its_base(config, tmp_path):
         ({"lora.rank": 2, "init": None}, "LoRA needs init"),
         ({"eval.best": "loss", "data.holdout": 0}, "needs data.eval"),
         ({"data.columns.positive": "reply"}, "reply"),
+        ({"data.text_field": "query"}, "set data.columns.ROLE=query"),
         ({"init": None, "model.model_type": "ultrabert"}, "Set init"),
     ],
 )

@@ -104,6 +104,10 @@ def test_other_presets_and_topologies(preset, topology, mesh, fits):
         ({"topology": "a100-8"}, "a chip among v5e, v5p, v6e, h100"),
         ({"topology": "v5p-7"}, "counts cores"),
         ({"topology": "v5e-8", "mfu": 40}, "such as 0.4"),
+        ({"topology": "v5e-99999999999"}, "below a million"),
+        ({"topology": "v5e-8", "overrides": ["data.length=1000000000"]}, "max_position_embeddings"),
+        ({"topology": "v5e-8", "overrides": ["batch_size=1048576"]}, "tokens at once"),
+        ({"topology": "v5e-8", "overrides": ["objective.name=sft"]}, "plan sizes pretraining"),
     ],
 )
 def test_a_bad_request_is_named(options, message):

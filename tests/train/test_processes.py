@@ -67,8 +67,7 @@ def free_address():
 def launch_two(launch, *settings, devices=1):
     address = free_address()
     cluster = "distributed=true", f"cluster.coordinator={address}", "cluster.processes=2"
-    how = {"devices": devices, "JAX_COORDINATOR_BIND_ADDRESS": address}
-    return [launch(*settings, *cluster, f"cluster.process_id={n}", **how) for n in (0, 1)]
+    return [launch(*settings, *cluster, f"cluster.process_id={n}", devices=devices) for n in (0, 1)]
 
 
 def finish(*processes, status=0):
@@ -183,7 +182,7 @@ def test_two_hosts_tune_the_adapter_that_one_does(launch, tmp_path):
 
 
 @pytest.mark.slow
-def test_sigterm_on_one_host_saves_on_both_and_a_killed_one_is_reported(launch, tmp_path):
+def test_a_signal_on_one_host_saves_on_both_and_a_killed_one_is_reported(launch, tmp_path):
     out, settings = tmp_path / "run", ("out=run", "steps=1000000", "checkpoint.every=500000")
 
     def is_past(step):
@@ -196,6 +195,14 @@ def test_sigterm_on_one_host_saves_on_both_and_a_killed_one_is_reported(launch, 
     finish(*hosts, status=128 + signal.SIGTERM)
     (saved,) = steps_kept(out)
     assert all(f"Saved step {saved} on SIGTERM" in host.output() for host in hosts)
+
+    hosts = launch_two(launch, *settings, "--json")
+    wait_until(lambda: is_past(saved + 3), *hosts)
+    hosts[0].send_signal(signal.SIGINT)
+    finish(hosts[0], status=128 + signal.SIGINT)
+    finish(hosts[1], status=128 + signal.SIGTERM)
+    _, saved = steps_kept(out)
+    assert json.loads(re.search("{.*}", hosts[0].output(), re.DOTALL)[0])["step"] == saved
 
     hosts = launch_two(launch, *settings)
     wait_until(lambda: is_past(saved + 3), *hosts)

@@ -216,7 +216,8 @@ def test_a_runs_file_stands_for_the_weights_that_it_starts_from(tmp_path):
         ({"to": "ultrabert-150m"}, "model_type is ultrabert"),
         ({"head_dim": 4, "data": None}, "needs data"),
         ({"head_dim": 4, "data": IDS + VOCAB_SIZE}, "input_ids"),
-        ({"head_dim": 4, "data": "book.txt"}, "no tokenizer"),
+        ({"head_dim": 4, "data": "book.txt"}, "no file at book.txt"),
+        ({"hidden_size": 16, "data": __file__}, "no tokenizer"),
         ({"head_dim": 4, "rows": 0}, "at least 1"),
     ],
 )

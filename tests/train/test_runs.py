@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import errno
+import gc
 import json
 import os
 import shutil
@@ -208,15 +209,19 @@ def swap_in_older_weights(step):
     [
         flip_a_bit,
         swap_in_older_weights,
+        lambda step: [path.write_bytes(b"") for path in step.rglob("d/*")],
         lambda step: shutil.rmtree(step / "training"),
         lambda step: (step / "run/metadata").write_text("{"),
     ],
 )
-def test_a_damaged_checkpoint_is_named_with_the_way_back(config, finished, damage):
+def test_a_damaged_checkpoint_is_named_with_the_way_back(config, finished, damage, monkeypatch):
+    monkeypatch.setattr(sys, "unraisablehook", (stray_tracebacks := []).append)
     damage(finished / "checkpoints/10")
     before = contents(finished)
     with pytest.raises(UserError, match=r"checkpoints/10 is damaged.*go on from step 5"):
         train(config(finished))
+    gc.collect()  # This ends the reads that were under way beside the one that failed.
+    assert not stray_tracebacks
     assert contents(finished) == before
 
 
@@ -356,11 +361,26 @@ def test_out_init_and_stores_may_lie_in_a_bucket(config, unbroken, corpus_file, 
         ({"mesh.fsdp": 3}, "does not fit the number of devices, 8"),
         ({"batch_size": 12}, "batch_size=12 must be a multiple"),
         ({"branch": "."}, "neither a run nor"),
+        ({"model.intermediate_size": 10**6, "model.hidden_size": 60_000}, "make it smaller"),
+        ({"batch_size": 2**20, "data.length": 4096}, "tokens at once"),
+        ({"attention": "flash"}, "attention must be one of"),
+        ({"objective.name": "mml", "objective.mask_ratios": [0.05, 0.5]}, "one of 'mlm', 'clm'"),
+        ({"steps": None, "epochs": 1e12}, "epochs must be within"),
+        ({"eval.best": "loss", "data.holdout": 0}, "needs data.eval"),
     ],
 )
-def test_a_mistake_is_named(config, tmp_path, settings, message):
+def test_a_mistake_is_named_and_leaves_no_folder(config, tmp_path, settings, message):
     with pytest.raises(UserError, match=message):
-        train(config(tmp_path, settings))
+        train(config(tmp_path / "run", settings))
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_mistake_leaves_an_earlier_attempts_config(config, halfway):
+    shutil.rmtree(halfway / "checkpoints")
+    (halfway / "metrics.jsonl").unlink()
+    with pytest.raises(UserError, match="no file at"):
+        train(halfway / "config.yaml", {"out": halfway, "data.train": "missing.txt"})
+    assert (halfway / "config.yaml").exists()
 
 
 def test_a_changed_store_is_noticed_on_resume(config, finished):

@@ -8,12 +8,13 @@ from typing import Any
 
 from etils import epath
 
-from flaxmodels.configs.errors import UserError
 from flaxmodels.convert.folders import check_version
 from flaxmodels.tokenizer import Tokenizer
+from flaxmodels.train.data.files import read_json
 
 _FORMAT = "flaxmodels-tokens"
 _VERSION = 1
+_MOST_BYTES = 1 << 16
 _SHARD = re.compile(r"(\d{5,})-of-(\d{5,})\.(idx|json)")
 # Tells apart tokenizers that share a vocabulary but normalise or split text differently.
 _PROBE = "In 2024,  12 Caf\u00e9s (cafe\u0301s) can't\n\n\tSELL 1234567 \u4e2d\u6587 \ufb01les_x!"
@@ -53,12 +54,10 @@ def read_manifest(stem: str) -> dict[str, Any] | None:
 
 def read_versioned(path: epath.Path, kind: str, version: int) -> dict[str, Any] | None:
     """A JSON file of one of our formats; None if it is absent or something else."""
-    if not path.exists():
+    # Beside another program's store, a file of this name may be the corpus itself.
+    if not path.exists() or path.stat().length > _MOST_BYTES:
         return None
-    try:
-        content = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{path} is damaged: {error}") from error
+    content = read_json(path)
     if not isinstance(content, dict) or content.get("format") != kind:
         return None
     check_version(str(path), content.get("version"), version)

@@ -31,8 +31,6 @@ class _Stream:
     def __init__(self, store: "Store", bos_id: int) -> None:
         self.store, self._bos_id = store, bos_id
         starts = store.starts(0, min(store.documents, _DOCUMENTS_SAMPLED)).tolist()
-        if starts[0] != 0 or starts != sorted(starts) or starts[-1] > len(store):
-            raise store.damaged()
         head = [(start, stop) for start, stop in itertools.pairwise(starts) if start < stop]
         self._added = int(any(store.read(start, start + 1)[0] != bos_id for start, _ in head))
         self.size = len(store) + self._added * store.documents

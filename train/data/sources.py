@@ -1,6 +1,7 @@
 """Sorts a source's files into token stores and documents, and opens the stores."""
 
 import dataclasses
+import itertools
 import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -28,7 +29,7 @@ class Source:
     documents: list[epath.Path]
 
 
-def find_source(patterns: Sequence[str], out: epath.Path) -> Source:
+def find_source(patterns: Sequence[str], out: epath.Path | None = None) -> Source:
     """What the patterns name, but for the files of the run in `out`."""
     stores, documents = [], []
     for pattern in patterns:
@@ -92,9 +93,9 @@ def _check_complete(files: Sequence[epath.Path]) -> None:
         begun = finished or manifest.shards_among(paths)
         if not begun or not manifest.read_manifest(str(folder / manifest.shard_name(*begun[0]))):
             continue
-        shards = begun[0][1]
-        if missing := sorted(set(range(shards)) - {shard for shard, _ in finished}):
+        shards, done = begun[0][1], {shard for shard, _ in finished}
+        if (first := next(n for n in itertools.count() if n not in done)) < shards:
             raise UserError(
-                f"{folder} lacks {len(missing)} of its {shards} shards. Finish it, first with "
-                f"`flaxmodels tokenize ... --shard {missing[0]} --shards {shards}`."
+                f"{folder} lacks {shards - len(done)} of its {shards} shards. Finish it, first "
+                f"with `flaxmodels tokenize ... --shard {first} --shards {shards}`."
             )

@@ -1,5 +1,6 @@
 """Token stores: Megatron's .bin/.idx, which we also write, and datatrove's .ds/.ds.index."""
 
+import abc
 import array
 import functools
 import os
@@ -13,7 +14,7 @@ import numpy as np
 from etils import epath
 
 from flaxmodels.configs.errors import UserError
-from flaxmodels.train.data.files import RangedFile, replacing
+from flaxmodels.train.data.files import REMAKE, RangedFile, replacing
 
 # Magic, version, dtype code, sequences, documents + 1. Then each sequence's length (int32), each
 # sequence's byte offset (int64), and the first sequence of each document (int64).
@@ -23,7 +24,7 @@ _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _BLOCK = 1 << 16
 
 
-class Store:
+class Store(abc.ABC):
     """Documents laid end to end in a file of token ids, with an index of where each starts."""
 
     suffixes: ClassVar[tuple[str, str]]
@@ -44,13 +45,25 @@ class Store:
 
     def starts(self, first: int, last: int) -> np.ndarray:
         """Where documents `first` to `last` start, inclusive. One past the last is the end."""
-        raise NotImplementedError
+        starts = self._starts(first, last)
+        self._check_rising(starts, len(self))
+        if (first == 0 and starts[0] != 0) or (last == self.documents and starts[-1] != len(self)):
+            raise self.damaged()
+        return starts
+
+    @abc.abstractmethod
+    def _starts(self, first: int, last: int) -> np.ndarray:
+        """`starts`, as the index has them."""
+
+    def _check_rising(self, places: np.ndarray, end: int) -> None:
+        if places[0] < 0 or places[-1] > end or (places[1:] < places[:-1]).any():
+            raise self.damaged()
 
     def _integers(self, offset: int, first: int, count: int) -> np.ndarray:
         return np.frombuffer(self._index.read(offset + 8 * first, 8 * count), "<i8")
 
     def damaged(self) -> UserError:
-        return UserError(f"{self.name} does not match its index: one of them is damaged.")
+        return UserError(f"{self.name} does not match its index: one of them is damaged. {REMAKE}")
 
 
 class MegatronStore(Store):
@@ -65,7 +78,7 @@ class MegatronStore(Store):
         self._sequences, self.documents = sequences, bounds - 1
         self._offsets_at = _HEADER.size + 4 * sequences
         self._firsts_at = self._offsets_at + 8 * sequences
-        if self._index.size < self._firsts_at + 8 * bounds:
+        if not bounds or self._index.size < self._firsts_at + 8 * bounds:
             raise self.damaged()
         end = 0
         if sequences:
@@ -74,10 +87,11 @@ class MegatronStore(Store):
         if end * self.dtype.itemsize != self._tokens.size:
             raise self.damaged()
 
-    def starts(self, first: int, last: int) -> np.ndarray:
+    def _starts(self, first: int, last: int) -> np.ndarray:
         if self.documents == self._sequences:
             return self._sequence_starts(first, last)
         firsts = self._integers(self._firsts_at, first, last - first + 1)
+        self._check_rising(firsts, self._sequences)
         return self._sequence_starts(int(firsts[0]), int(firsts[-1]))[firsts - firsts[0]]
 
     def _sequence_starts(self, first: int, last: int) -> np.ndarray:
@@ -94,12 +108,12 @@ class DatatroveStore(Store):
     def __init__(self, stem: str) -> None:
         super().__init__(stem)
         self.documents = self._index.size // 8
-        count = int(self.starts(self.documents, self.documents)[0])
+        count = int(self._starts(self.documents, self.documents)[0])
         if self._tokens.size not in (2 * count, 4 * count):
             raise self.damaged()
         self.dtype = np.dtype("<u2" if self._tokens.size == 2 * count else "<u4")
 
-    def starts(self, first: int, last: int) -> np.ndarray:
+    def _starts(self, first: int, last: int) -> np.ndarray:
         if first == 0:
             return np.append(0, self._integers(0, 0, last))
         return self._integers(0, first - 1, last - first + 1)

@@ -14,7 +14,7 @@ from flaxmodels.readers.sources import find_files
 from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.train.data import manifest
 from flaxmodels.train.data.documents import Piece, read_pieces
-from flaxmodels.train.data.files import PARTIAL, absolute, write_file
+from flaxmodels.train.data.files import PARTIAL, absolute, make_folder, remove_if_empty, write_file
 from flaxmodels.train.data.store import MegatronStore, write_store
 
 _logger = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def tokenize(
         on_tokens: called with the number of tokens in each batch.
     """
     if not 0 <= shard < shards:
-        raise UserError(f"Shards count from 0 to {shards} - 1, so there is no shard {shard}.")
+        raise UserError(f"Shards count from 0 to {shards - 1}, so there is no shard {shard}.")
     folder = absolute(out)
     files = find_files([inputs] if isinstance(inputs, str | os.PathLike) else inputs)
     files = [path for path in files if path.parent != folder]
@@ -63,10 +63,18 @@ def tokenize(
     by_file = len(files) >= shards
     own_files = files[shard::shards] if by_file else files
     stem = folder / manifest.shard_name(shard, shards)
+    is_made = make_folder(folder)
     if _claim(stem, shards, manifest.describe(tokenizer, own_files, text_field)):
-        pieces = _nonempty(piece for path in own_files for piece in read_pieces(path, text_field))
+        pieces = _nonempty(own_files, text_field, may_lack_text=shards > 1)
         pieces = pieces if by_file else _every_nth_document(pieces, shard, shards)
-        write_store(stem, _encoded(pieces, tokenizer, on_tokens), len(tokenizer))
+        try:
+            write_store(stem, _encoded(pieces, tokenizer, on_tokens), len(tokenizer))
+        except UserError:
+            if shards == 1:  # Among many, the manifest tells a run that this shard is missing.
+                epath.Path(f"{stem}.json").unlink()
+                if is_made:
+                    remove_if_empty(folder)
+            raise
     store = MegatronStore(os.fspath(stem))
     return Tokenized(os.fspath(stem), store.documents, len(store))
 
@@ -74,9 +82,6 @@ def tokenize(
 def _claim(stem: epath.Path, shards: int, description: dict[str, object]) -> bool:
     """Whether the shard is still to be written."""
     folder = stem.parent
-    if folder.exists() and not folder.is_dir():
-        raise UserError(f"{folder} is a file. Give the store a folder.")
-    folder.mkdir(parents=True, exist_ok=True)
     present = list(folder.iterdir())
     indices = [path for path in present if path.suffix == ".idx"]
     for _, count in manifest.shards_among(indices):
@@ -94,14 +99,17 @@ def _claim(stem: epath.Path, shards: int, description: dict[str, object]) -> boo
     return True
 
 
-def _nonempty(pieces: Iterable[Piece]) -> Iterator[Piece]:
-    empty, at_start = 0, True
-    for text, ends in pieces:
+def _nonempty(files: list[epath.Path], text_field: str, may_lack_text: bool) -> Iterator[Piece]:
+    empty, at_start, has_text = 0, True, False
+    for text, ends in (piece for path in files for piece in read_pieces(path, text_field)):
         if at_start and ends and not text.strip():
             empty += 1
         else:
-            at_start = ends
+            at_start, has_text = ends, True
             yield text, ends
+    if not (has_text or may_lack_text):
+        others = f", nor have the other {len(files) - 1:,} files" if files[1:] else ""
+        raise UserError(f"{files[0]} has no text in it{others}.")
     if empty:
         _logger.warning("Left out %d empty documents.", empty)
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from flaxmodels.configs import ModelConfig
+from flaxmodels.configs.errors import check_choice
 from flaxmodels.configs.run import RunConfig
 from flaxmodels.models import model_class
 from flaxmodels.train.objectives.base import Objective, SpecialTokens, TextObjective
@@ -24,19 +25,25 @@ __all__ = [
     "SpecialTokens",
     "TextObjective",
     "make_objective",
+    "objective_class",
 ]
 
-# By the names that `ObjectiveConfig.name` lists.
+# By their names in `objective.name`. A program may add its own.
 OBJECTIVES: dict[str, type[Objective]] = {
     "mlm": MaskedLM,
+    "clm": CausalLM,
     "classify": Classify,
     "ner": TagWords,
     "qa": FindAnswers,
     "embed": Embed,
     "sft": SFT,
     "dpo": DPO,
-    "clm": CausalLM,
 }
+
+
+def objective_class(config: RunConfig) -> type[Objective]:
+    check_choice("objective.name", config.objective.name, OBJECTIVES)
+    return OBJECTIVES[config.objective.name]
 
 
 def make_objective(
@@ -45,7 +52,7 @@ def make_objective(
     special: SpecialTokens,
     files: Mapping[str, bytes] | None = None,
 ) -> Objective:
-    kind = OBJECTIVES[config.objective.name]
+    kind = objective_class(config)
     module = model_class(model_config, kind.head)
     remat = None if config.remat == "none" else config.remat
     model = module(model_config, config.dtype, config.attention, remat, config.unroll)

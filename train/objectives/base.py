@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from flaxmodels.configs import ModelConfig
+from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import RunConfig
 from flaxmodels.models import Model, init_params
 from flaxmodels.sharding import constrain, path_names
@@ -73,6 +74,8 @@ class Objective(abc.ABC):
         cls, config: RunConfig, model: ModelConfig, tokenizer: "Tokenizer", records: Sequence[Any]
     ) -> ModelConfig:
         """A new run's model config, with what its records decide. What cannot work is refused."""
+        if cls.head == "causal-lm" and not model.is_causal:
+            raise UserError("A model that sees both ways would read its targets: set is_causal.")
         return model
 
     def init(self, key: jax.Array, loaded: Params | None) -> Params:

@@ -1,22 +1,17 @@
 """Causal language modelling on packed documents."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from flaxmodels.configs import ModelConfig
-from flaxmodels.configs.errors import UserError
-from flaxmodels.configs.run import ObjectiveConfig, RunConfig
+from flaxmodels.configs.run import ObjectiveConfig
 from flaxmodels.models import Model
 from flaxmodels.models.losses import IGNORED
 from flaxmodels.train.data.rows import Row
 from flaxmodels.train.objectives.base import Batch, SpecialTokens
 from flaxmodels.train.objectives.language_model import LanguageModel
-
-if TYPE_CHECKING:
-    from flaxmodels.tokenizer import Tokenizer
 
 _TERM = "next_token"
 
@@ -32,14 +27,6 @@ class CausalLM(LanguageModel):
     """Each token predicts the next one of its own document, and a document's last predicts EOS."""
 
     head = "causal-lm"
-
-    @classmethod
-    def fitted(
-        cls, config: RunConfig, model: ModelConfig, tokenizer: "Tokenizer", records: Sequence[Any]
-    ) -> ModelConfig:
-        if not model.is_causal:
-            raise UserError("A model that sees both ways would read its targets: set is_causal.")
-        return super().fitted(config, model, tokenizer, records)
 
     def __init__(self, config: ObjectiveConfig, model: Model, special: SpecialTokens) -> None:
         super().__init__(config, model)

@@ -56,9 +56,6 @@ class Classify(RecordObjective):
                 raise UserError(f"{record.place}: the text has no tokens.")
             yield Example([ids], {"label": target})
 
-    def weights(self, batch: Batch) -> Terms:
-        return {"label": batch["real"].sum()}
-
     def scores(
         self, params: Params, frozen: Params, batch: Batch, key: jax.Array | None
     ) -> tuple[Terms, Batch]:

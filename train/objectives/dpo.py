@@ -21,6 +21,7 @@ class DPO(ReplyObjective):
 
     read = staticmethod(readers.read_preferences)
     coefficients = {"preference": 1.0}  # noqa: RUF012
+    reported = ("margin", "accuracy", "chosen_reward")
 
     def frozen_models(self) -> dict[str, Frozen]:
         if self.config.init is None:
@@ -33,10 +34,6 @@ class DPO(ReplyObjective):
         return [
             Dialogue([*record.prompt, *reply], *about) for reply in (record.chosen, record.rejected)
         ]
-
-    def weights(self, batch: Batch) -> Terms:
-        terms = "preference", "margin", "accuracy", "chosen_reward"
-        return dict.fromkeys(terms, batch["real"].sum())
 
     def scores(
         self, params: Params, frozen: Params, batch: Batch, key: jax.Array | None

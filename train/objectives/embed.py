@@ -38,6 +38,7 @@ class Embed(RecordObjective):
     read = staticmethod(readers.read_pairs)
     size_exponent = 0.5
     coefficients = {"contrastive": 1.0}  # noqa: RUF012
+    reported = ("accuracy",)
 
     def __init__(self, config: RunConfig, model: Model, files: Mapping[str, bytes]) -> None:
         super().__init__(config, model, files)
@@ -45,10 +46,10 @@ class Embed(RecordObjective):
         self._inherited = inherited = sentence_transformers.embedding_config(files)
 
         def prompt(given: str | None, *names: str) -> str:
-            known = (x for x in (*names, inherited.default_prompt_name) if x in inherited.prompts)
-            return (
-                (inherited.prompts.get(next(known, None) or "") or "") if given is None else given
-            )
+            if given is not None:
+                return given
+            known = (*names, inherited.default_prompt_name or "")
+            return next((inherited.prompts[x] or "" for x in known if x in inherited.prompts), "")
 
         self._prompts = {
             "query": prompt(settings.query_prompt, "query"),
@@ -112,9 +113,6 @@ class Embed(RecordObjective):
             prompts={**self._inherited.prompts, **self._prompts},
         )
         return sentence_transformers.embedding_files(config, self.model.config.hidden_size)
-
-    def weights(self, batch: Batch) -> Terms:
-        return dict.fromkeys(("contrastive", "accuracy"), batch["real"].sum())
 
     def scores(
         self, params: Params, frozen: Params, batch: Batch, key: jax.Array | None

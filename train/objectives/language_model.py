@@ -50,6 +50,7 @@ class LanguageModel(TextObjective):
     def fitted(
         cls, config: RunConfig, model: ModelConfig, tokenizer: "Tokenizer", records: Sequence[Any]
     ) -> ModelConfig:
+        model = super().fitted(config, model, tokenizer, records)
         if not config.objective.teacher:
             return model
         return teachers.fitted_student(config, model, tokenizer, cls.head)

@@ -44,7 +44,7 @@ class MaskedLM(LanguageModel):
         cls, config: RunConfig, model: ModelConfig, tokenizer: "Tokenizer", records: Sequence[Any]
     ) -> ModelConfig:
         if tokenizer.mask_token_id is None:
-            raise UserError("The tokenizer needs a mask_token, and a bos_token or cls_token.")
+            raise UserError("mlm needs a tokenizer with a mask_token.")
         return super().fitted(config, model, tokenizer, records)
 
     def __init__(self, config: ObjectiveConfig, model: Model, special: SpecialTokens) -> None:

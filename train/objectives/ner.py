@@ -75,9 +75,8 @@ class TagWords(RecordObjective):
         hidden = self.hidden(params, batch, key)
         logits = self.apply(params, hidden, key is None, key=key, method="predict")
         total = cross_entropy(logits, batch["tags"]) * self.weights(batch)["tag"]
-        return {"tag": total}, {
-            "tags": unpack(logits.argmax(-1), batch, self.config.data.length, 0)[:, 0]
-        }
+        guesses = unpack(logits.argmax(-1), batch, self.config.data.length, 0)[:, 0]
+        return {"tag": total}, {"tags": guesses}
 
     def metrics(
         self, examples: Sequence[Example], predictions: Mapping[str, np.ndarray]

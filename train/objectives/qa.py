@@ -50,9 +50,6 @@ class FindAnswers(RecordObjective):
                 note = _Note(record, passage.offsets, window._replace(ids=[]))
                 yield Example([window.ids], {"ends": np.array(ends, np.int32)}, note=note)
 
-    def weights(self, batch: Batch) -> Terms:
-        return {"span": batch["real"].sum()}
-
     def scores(
         self, params: Params, frozen: Params, batch: Batch, key: jax.Array | None
     ) -> tuple[Terms, Batch]:

@@ -24,12 +24,14 @@ class RecordObjective(Objective):
 
     Attributes:
         read: one of `flaxmodels.readers`.
+        reported: terms that are logged, and are no part of the loss.
         size_exponent: if set, each entry of a list in `data.train` is a source of its own, drawn
             in proportion to this power of its size.
         notices: how many examples met each fate that the user should hear of.
     """
 
     read: ClassVar[Callable[..., Iterable[Any]]]
+    reported: ClassVar[tuple[str, ...]] = ()
     size_exponent: ClassVar[float | None] = None
     best: str | None = "loss"
 
@@ -56,6 +58,10 @@ class RecordObjective(Objective):
         self, params: Params, frozen: Params, batch: Batch, key: jax.Array | None
     ) -> tuple[Terms, Batch]:
         """Each term's sum, and what `metrics` needs as arrays [examples, ...]."""
+
+    def weights(self, batch: Batch) -> Terms:
+        """Unless an objective says otherwise, each term is a mean over the examples."""
+        return dict.fromkeys((*self.coefficients, *self.reported), batch["real"].sum())
 
     def sums(self, params: Params, frozen: Params, batch: Batch, key: jax.Array | None) -> Terms:
         return self.scores(params, frozen, batch, key)[0]

@@ -12,9 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flaxmodels.configs import ModelConfig
 from flaxmodels.configs.errors import UserError
-from flaxmodels.configs.run import RunConfig
 from flaxmodels.convert.folders import GENERATION_CONFIG, json_bytes
 from flaxmodels.generation.prompts import end_of_turn_ids
 from flaxmodels.models.losses import IGNORED
@@ -48,14 +46,6 @@ class ReplyObjective(RecordObjective):
     """A reply runs from the end of its generation prompt through whatever closes its turn."""
 
     head = "causal-lm"
-
-    @classmethod
-    def fitted(
-        cls, config: RunConfig, model: ModelConfig, tokenizer: Tokenizer, records: Sequence[Any]
-    ) -> ModelConfig:
-        if not model.is_causal:
-            raise UserError("A model that sees both ways would read its replies: set is_causal.")
-        return model
 
     @abc.abstractmethod
     def dialogues(self, record: Any) -> list[Dialogue]:

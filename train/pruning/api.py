@@ -14,6 +14,8 @@ from flaxmodels.loading.loaded_model import LoadedModel, to_host
 from flaxmodels.loading.loader import load
 from flaxmodels.quantization import scheme_of
 from flaxmodels.sharding import param_shardings
+from flaxmodels.train.data import python_docs
+from flaxmodels.train.data.sources import find_source
 from flaxmodels.train.pruning import calibration, importance
 from flaxmodels.train.pruning.cutting import Cutter, orthogonal_projection
 from flaxmodels.train.pruning.target import target_config
@@ -48,13 +50,7 @@ def prune(
         progress: whether to show a bar; by default on a terminal.
         **widths: such as `intermediate_size=1024` or `head_dim=128`, over those of `to`.
     """
-    check_choice("ranking", ranking, ("activations", "random"))
-    if rows < 1 or length < 2 or seed < 0:
-        raise UserError(
-            f"rows, length and seed are at least 1, 2 and 0, not {rows}, {length} and {seed}."
-        )
-    if data is None and ranking == "activations":
-        raise UserError("Ranking by activations needs data: some text like the model's own.")
+    check_request(data, rows, length, ranking, seed)
     loaded = model if isinstance(model, LoadedModel) else load(model)
     if scheme_of(loaded.params):
         raise UserError("A quantized model cannot be pruned. Prune first, and then quantize.")
@@ -74,9 +70,8 @@ def prune(
     def placed(path: str, weight: jax.Array) -> jax.Array:
         *_, module, name = names = path.split("/")
         tree = {module: {name: cut(names, to_host(weight))}}
-        return jax.device_put(tree, loaded.mesh and param_shardings(tree, loaded.mesh))[module][
-            name
-        ]
+        shardings = loaded.mesh and param_shardings(tree, loaded.mesh)
+        return jax.device_put(tree, shardings)[module][name]
 
     weights = stored.flatten(loaded.params, loaded.head)
     params = {path: placed(path, weight) for path, weight in sorted(weights.items())}
@@ -87,6 +82,21 @@ def prune(
         loaded.mesh,
         _with_pooled_width(loaded.files, target.hidden_size),
     )
+
+
+def check_request(
+    data: calibration.Data | None, rows: int, length: int, ranking: str, seed: int
+) -> None:
+    """Names what is wrong with `prune`'s options, which need not wait for the weights."""
+    check_choice("ranking", ranking, ("activations", "random"))
+    if rows < 1 or length < 2 or seed < 0:
+        raise UserError(
+            f"rows, length and seed are at least 1, 2 and 0, not {rows}, {length} and {seed}."
+        )
+    if ranking == "activations":
+        if data is None:
+            raise UserError("Ranking by activations needs data: some text like the model's own.")
+        find_source([x for x in calibration.patterns_of(data) or () if x != python_docs.NAME])
 
 
 def _with_pooled_width(files: Mapping[str, bytes], width: int) -> dict[str, bytes]:

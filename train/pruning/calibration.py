@@ -27,6 +27,13 @@ Data = Location | Sequence[Location] | np.ndarray
 _TOKENS_PER_DEVICE = 2048
 
 
+def patterns_of(data: Data) -> list[str] | None:
+    """None for token ids."""
+    parts = [data] if isinstance(data, str | os.PathLike) else data
+    are_paths = all(isinstance(each, str | os.PathLike) for each in parts)
+    return [os.fspath(each) for each in parts] if are_paths else None
+
+
 def calibration_rows(
     loaded: LoadedModel,
     data: Data,
@@ -36,15 +43,13 @@ def calibration_rows(
     rng: np.random.Generator,
 ) -> Row:
     """Up to `rows` rows [rows, time], drawn from all of the data and packed as in training."""
-    patterns = [data] if isinstance(data, str | os.PathLike) else data
-    if not all(isinstance(each, str | os.PathLike) for each in patterns):
+    if (patterns := patterns_of(data)) is None:
         ids = inputs.checked({"input_ids": data}, loaded.config, "none")["input_ids"]
         return Row(np.asarray(ids, np.int32), np.ones(ids.shape, np.int32))
     if loaded.tokenizer is None:
         raise UserError("The model has no tokenizer to read text with. Give token ids as data.")
     length = min(length, loaded.config.max_position_embeddings)
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(READ_THREADS) as pool:
-        patterns = [os.fspath(each) for each in patterns]
         found = _packed(patterns, epath.Path(scratch), loaded.tokenizer, length, text_field)
         chosen = rng.choice(len(found), min(rows, len(found)), replace=False).tolist()
         return Row(*map(np.stack, zip(*pool.map(found.__getitem__, chosen), strict=True)))
