@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--plot", type=Path, metavar="FILE", help="draw speed against length, as SVG")
     add("--inputs", type=Path, metavar="FOLDER", help="keep the models and texts for another run")
     add("--parallel", type=int, default=1, help="how many contestants load and compile at once")
-    add("--seconds", type=float, default=2, help="how long each contestant is timed")
+    add("--seconds", type=float, default=1, help="how long each contestant is timed")
     add("--timeout", type=float, help="seconds for each to prepare, and again to be timed")
     add("--minutes", type=float, default=math.inf, help="start no row after so long")
     return parser

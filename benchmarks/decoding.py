@@ -27,7 +27,6 @@ _BITS = {"float32": 32, "bfloat16": 16, "int8": 8.25, "int4": 4.5}
 # The rows that a CPU runs without --all, and their peers.
 _USUAL = {
     "smollm2-float32-1x-decode": ("transformers", "transformers-compiled", "llama.cpp"),
-    "smollm2-float32-16x-decode": ("transformers", "llama.cpp"),
     "smollm2-bfloat16-1x-decode": ("transformers", "transformers-compiled"),
     "smollm2-int8-1x-decode": ("llama.cpp",),
     "gemma-2b-bfloat16-1x-decode": ("transformers",),

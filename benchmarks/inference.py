@@ -26,7 +26,7 @@ _USUAL_SETTINGS = {
     (128, "float32"): ("sdpa",),
     (512, "float32"): ("sdpa", "sdpa-compiled"),
     (2048, "float32"): ("sdpa",),
-    (8192, "float32"): ("sdpa", "flex-compiled"),
+    (8192, "float32"): ("flex-compiled",),
     (32, "bfloat16"): ("sdpa",),
     (512, "bfloat16"): ("sdpa",),
     (8192, "bfloat16"): (),

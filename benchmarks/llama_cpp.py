@@ -37,10 +37,11 @@ def timer(checkpoint: Callable[[], Path], weights: str, batch: int, prompt: int,
 
 @written_once
 def _gguf(folder: Path, checkpoint: str, kind: str) -> None:
-    if kind == "BF16":
-        _write_gguf(inputs_folder() / checkpoint, folder / _FILE)
-    else:
-        programs.run(["llama-quantize", _gguf(checkpoint, "BF16") / _FILE, folder / _FILE, kind])
+    _write_gguf(inputs_folder() / checkpoint, folder / _FILE)
+    if kind != "BF16":
+        source = (folder / _FILE).rename(folder / "source.gguf")
+        programs.run(["llama-quantize", source, folder / _FILE, kind])
+        source.unlink()
 
 
 def _write_gguf(folder: Path, file: Path) -> None:

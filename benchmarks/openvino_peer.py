@@ -15,14 +15,12 @@ _PRECISIONS = {"float32": "f32", "bfloat16": "bf16"}
 
 
 def encoder(ids: np.ndarray, dtype: str) -> Call:
-    """Compiled for this one shape. On a CPU without bfloat16 instructions it stays in float32."""
-    core = _openvino().Core()
-    model = core.read_model(_converted() / "model.xml")
-    model.reshape(list(ids.shape))
+    """On a CPU without bfloat16 instructions it stays in float32. A fixed shape gains nothing."""
     settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": _PRECISIONS[dtype]}
     # By default it would leave the second thread of each core idle.
-    threads = {"ENABLE_HYPER_THREADING": True, "INFERENCE_NUM_THREADS": os.cpu_count()}
-    request = core.compile_model(model, "CPU", settings | threads).create_infer_request()
+    settings |= {"ENABLE_HYPER_THREADING": "YES", "INFERENCE_NUM_THREADS": str(os.cpu_count())}
+    model = _openvino().Core().compile_model(_converted() / "model.xml", "CPU", settings)
+    request = model.create_infer_request()
     return lambda: request.infer([ids], share_outputs=True)[0]
 
 
