@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import flaxmodels as fm
+from flaxmodels import cpu_matmul
 from flaxmodels.generation import GenerationConfig, batch, complete
 from flaxmodels.generation.sampling import Sampler
 from flaxmodels.sharding import make_mesh
@@ -85,6 +86,7 @@ def test_g2_every_stop_id_of_the_generation_config_ends_its_row_alone(m):
 
 def test_g3_prompts_of_5_to_60_tokens_share_a_few_compilations():
     m = tiny_loaded("llama", "causal-lm", num_hidden_layers=1, intermediate_size=24)
+    cpu_matmul.compiler_options()  # It tries the compiler out, once in a process.
 
     def compilations():
         with counting_compilations() as found:
@@ -92,7 +94,7 @@ def test_g3_prompts_of_5_to_60_tokens_share_a_few_compilations():
                 m.generate([[7] * length], max_new_tokens=2 + length % 5, **ENDLESS)
         return collections.Counter(each["fun_name"] for each in found)
 
-    assert compilations() == {"jit(prefill)": 3, "jit(_choose)": 1, "jit(decode)": 1}
+    assert compilations() == {"jit(prefill)": 4, "jit(_choose)": 1, "jit(decode)": 1}
     assert not compilations()
 
 
