@@ -27,8 +27,9 @@ def rows() -> Iterator[Row]:
         # Without bfloat16 instructions, PyTorch takes many minutes for one such step.
         is_slow = (device(), dtype) == ("cpu", "bfloat16")
         for name, (attention, compiled) in inference.SETTINGS.items():
-            traits = {"warms_up": True, "extra": compiled and is_slow}
-            traits["patience"] = 50 if is_slow and not compiled else None
+            is_usual = not compiled if is_slow else compiled
+            patience = 50 if is_slow and is_usual else None
+            traits = {"warms_up": True, "extra": not is_usual, "patience": patience}
             # Flex attention has no backward pass on a CPU.
             if device() == "cuda" or attention == "sdpa":
                 job = batch, dtype, attention, compiled
