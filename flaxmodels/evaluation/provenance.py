@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from etils import epath
 
-from flaxmodels.convert.folders import HUB_OPTIONS, Folder
+from flaxmodels.convert.folders import HUB_OPTIONS
 from flaxmodels.loading import LoadedModel
 from flaxmodels.loading.loaded_model import to_host
 
@@ -21,10 +21,6 @@ def model_name(source: Any) -> str:
     if isinstance(source, LoadedModel):
         return type(source.model).__name__
     return os.fspath(source) if isinstance(source, str | os.PathLike) else "state dict"
-
-
-def folder_commit(folder: Folder) -> str | None:
-    return folder.commit
 
 
 def precision(model: LoadedModel) -> dict[str, str | None]:

@@ -195,12 +195,7 @@ class LoadedModel:
             overwrite: whether to replace an earlier save. No other file is ever replaced.
         """
         format = format or ("orbax" if self.quantize else "transformers")
-        check_choice("format", format, FORMATS)
-        if self.quantize and format != "orbax":
-            raise UserError(
-                f"transformers cannot read our {self.quantize} weights. Save them as orbax, or "
-                "export the checkpoint that they were made from."
-            )
+        check_format(format, self.quantize)
         params = stored.flatten(self.params, self.head)
         survey = stored.survey_tree(params, accounting.flat_shapes(self.config, self.head))
         faults = [fault for faults in survey.faults.values() for fault in faults]
@@ -242,6 +237,15 @@ class LoadedModel:
             else:
                 table = TABLES[config.model_type]
                 write_safetensors(staged, export_lazily(params, table, self.head))
+
+
+def check_format(format: str, quantize: str | None) -> None:
+    check_choice("format", format, FORMATS)
+    if quantize and format != "orbax":
+        raise UserError(
+            f"transformers cannot read our {quantize} weights. Save them as orbax, or export the "
+            "checkpoint that they were made from."
+        )
 
 
 @functools.partial(jit_inference, static_argnums=(0, 1))

@@ -28,7 +28,7 @@ from flaxmodels.convert.pytorch import PyTorchWeights
 from flaxmodels.convert.stored import DTYPES, EMBEDDING, PlainWeights, StoredWeights, unflatten
 from flaxmodels.loading.accounting import account, flat_shapes, new_params, stored_head
 from flaxmodels.loading.adapter import AdaptedFolder, with_base
-from flaxmodels.loading.loaded_model import FORMATS, LoadedModel
+from flaxmodels.loading.loaded_model import LoadedModel, check_format
 from flaxmodels.loading.quantized import QuantizedWeights, QuantizingWeights
 from flaxmodels.quantization import SCHEMES
 from flaxmodels.tokenizer import Tokenizer
@@ -145,7 +145,8 @@ def convert_checkpoint(
     By default that is "orbax" for PyTorch weights, and "transformers" for an Orbax folder.
     Quantized weights are always "orbax".
     """
-    check_choice("format", format, (None, *FORMATS))
+    if format is not None:
+        check_format(format, options.get("quantize"))
     staging.check_destination(destination, overwrite)
     if isinstance(source, str | os.PathLike):
         source = open_folder(source, **hub_options_in(options))

@@ -129,6 +129,11 @@ def test_the_largest_sizes_meet_the_weights_before_anything_is_built(root, tmp_p
             call(tmp_path / "copy")
 
 
+def test_a_format_that_cannot_be_written_is_refused_before_any_is_read(tmp_path):
+    with pytest.raises(fm.UserError, match="cannot read our int8"):
+        fm.convert_checkpoint(tmp_path, tmp_path / "out", format="transformers", quantize="int8")
+
+
 def test_odd_names_and_endless_nesting(root, tmp_path):
     folder = shutil.copytree(root / "shards", tmp_path / "copy")
     (folder / "loop").symlink_to("loop")
