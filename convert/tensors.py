@@ -121,7 +121,7 @@ class _InFile(Tensor):
         if out.dtype != self.dtype:
             return super().copy_to(out, start)
         raw, offset = out.view(np.uint8), start * math.prod(self.shape[1:]) * out.itemsize
-        runs = [raw] if raw.flags.c_contiguous else list(raw)
+        runs: list[Any] = [raw] if raw.flags.c_contiguous else list(raw)
         if os.preadv(self._file.descriptor, runs, self._offset + offset) != out.nbytes:
             raise UserError(f"{self._file.path} was cut short while it was read. Load it again.")
         return None

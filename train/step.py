@@ -37,6 +37,12 @@ _GPU_OPTIONS = {
 }
 
 
+def _compiler_options(platform: str | None) -> dict[str, Any]:
+    if platform == "cpu":
+        return cpu_matmul.compiler_options()
+    return _GPU_OPTIONS if platform == "gpu" else {}
+
+
 @struct.dataclass
 class TrainState:
     """`step` counts the batches seen. `params` are float32, whatever the compute dtype."""
@@ -92,15 +98,13 @@ class TrainStep:
             self._shardings,
         )
         device = mesh.abstract_mesh.abstract_device
-        self._platform = device and device.platform
-        options = _GPU_OPTIONS if self._platform == "gpu" else {}
-        options = cpu_matmul.compiler_options() if self._platform == "cpu" else options
+        self._platform = device.platform if device else None
         everywhere = NamedSharding(mesh, PartitionSpec())
         self.jitted = jax.jit(
             self._on_mesh(self._update),
             out_shardings=(self._shardings, everywhere),
             donate_argnums=0,
-            compiler_options=options,
+            compiler_options=_compiler_options(self._platform),
         )
         self.evaluate = jax.jit(self._on_mesh(self._evaluate), out_shardings=everywhere)
 

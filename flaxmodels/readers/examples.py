@@ -249,8 +249,8 @@ def _answers(row: Row) -> tuple[Answer, ...]:
             raise row.error("answers", "needs one answer_start for each text")
         value = [{"text": t, "answer_start": s} for t, s in zip(texts, starts, strict=True)]
     if isinstance(value, str):
-        start = row.number("start") if value and row.get("start") not in (None, "") else None
-        value = {"text": value, "answer_start": start}
+        has_start = value and row.get("start") not in (None, "")
+        value = {"text": value, "answer_start": row.number("start") if has_start else None}
     answers = []
     for item in value if isinstance(value, list) else [value]:
         text, start = (
