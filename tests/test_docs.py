@@ -3,7 +3,7 @@
 A comment on the line above a block says how to treat it:
 
     <!-- example: slow -->             runs under `make test-all` only
-    <!-- example: needs a TPU pod -->  never runs, but its syntax, options and run keys are checked
+    <!-- example: needs a TPU pod -->  is only checked here: test_docs_in_miniature.py runs it
     <!-- example: weights HUB_ID -->   is slow; where that model does not download, it runs without
                                        its assertions on a stand-in
     <!-- example: file NAME -->        is written to NAME, for the examples after it
