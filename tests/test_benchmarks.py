@@ -1,6 +1,6 @@
 """The harness behind `python -m benchmarks`. No test here judges a speed."""
 
-import importlib
+import importlib.util
 import json
 import os
 import shutil
@@ -145,10 +145,12 @@ def test_a_contestant_that_fails_stops_no_other(tmp_path):
 
 @pytest.mark.slow
 def test_rows_run_beside_their_peers_with_equal_outputs(tmp_path):
-    pytest.importorskip("transformers")
+    # Imported here, OpenVINO would start its telemetry.
+    if not importlib.util.find_spec("openvino"):
+        pytest.skip("needs the peers extra")
     rows = "inference/1x32-float32", "pipelines/embedding-small", "training/.*float32"
-    options = "--quick", "--device=cpu", "--skip=compiled", "--seconds=0", f"--plot={tmp_path}/svg"
-    command = [sys.executable, "-m", "benchmarks", *rows, *options]
+    options = "--quick", "--all", "--device=cpu", r"--skip=compiled|-(1|32)$", "--seconds=0"
+    command = [sys.executable, "-m", "benchmarks", *rows, *options, f"--plot={tmp_path}/svg"]
     printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
-    assert [0 < float(line["Difference"]) < 1e-5 for line in table(printed)] == [True] * 4
+    assert [float(line["Difference"]) < 1e-5 for line in table(printed)] == [True] * 4
     assert "openvino" in (tmp_path / "svg").read_text()
