@@ -37,7 +37,9 @@ class _Loader(yaml.SafeLoader):
         # Aliases let a few lines stand for billions of values, or for endless nesting.
         level, size = [node], 0
         for _ in range(_MOST_DEPTH):
-            size += sum(len(x.value) * (1 if type(x.value) is str else _BYTES_A_VALUE) for x in level)
+            size += sum(
+                len(x.value) * (1 if type(x.value) is str else _BYTES_A_VALUE) for x in level
+            )
             if size > _MOST_BYTES:
                 break
             if not (level := [child for each in level for child in _children(each)]):
