@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from functools import partial
 
+import numpy as np
+
 from benchmarks.rows import Call, Contestant, Row, peer
 from benchmarks.setting import by_device, device, usual_dtype
 
@@ -14,7 +16,14 @@ def rows() -> Iterator[Row]:
         ("read", (1, 2 * size, columns), 2 * size * columns * by_device(4, 2), "bytes"),
     ]:
         in_jax = Contestant("jax", "jax", partial(_in_jax, *shape))
-        yield Row(name, [in_jax, peer("torch", _in_torch, *shape)], work, unit)
+        others = [peer("torch", _in_torch, *shape)]
+        others += [peer("numpy", _in_numpy, *shape)] if device() == "cpu" else []
+        yield Row(name, [in_jax, *others], work, unit)
+
+
+def _in_numpy(height: int, depth: int, width: int) -> Call:
+    left, right = (np.ones((size, depth), np.float32) for size in (height, width))
+    return partial(np.matmul, left, right.T, out=np.empty((height, width), np.float32))
 
 
 def _in_jax(height: int, depth: int, width: int) -> Call:

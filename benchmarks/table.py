@@ -38,7 +38,7 @@ def details(result: Result) -> str:
     """Every contestant's own figures."""
     columns = {
         "ms a call": ("seconds", 1e3, ",.2f"),
-        f"{result['unit']}/s": ("rate", 1, ",.1f"),
+        f"{result['unit']}/s": ("rate", 1, ".4g"),
         "first result s": ("first_result", 1, ".1f"),
         "peak GB": ("peak_bytes", 1e-9, ".2f"),
         "difference": ("difference", 1, ".1e"),

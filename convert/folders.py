@@ -1,6 +1,7 @@
 """A checkpoint's files, wherever they lie: on disk, in a bucket or on the hub."""
 
 import codecs
+import errno
 import json
 import logging
 import os
@@ -190,6 +191,8 @@ class HubFolder(Folder):
         except errors.RemoteEntryNotFoundError:
             return None
         except Exception as error:  # Its HTTP client, whose errors it passes on, varies by release.
+            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EACCES, errno.EROFS):
+                raise  # The cache's folder is at fault, and not the hub.
             # Mirrors answer a bare 404, which the client wraps as a failed connection.
             refusal = error if hasattr(error, "response") else error.__cause__
             status = getattr(getattr(refusal, "response", None), "status_code", None)

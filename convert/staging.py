@@ -146,13 +146,11 @@ def _swap(target: Path, staging: Path, aside: Path) -> None:
 def _upload(target: epath.Path, staging: epath.Path, names: list[str]) -> None:
     """Nothing can be renamed in a bucket, so a whole spare stands in while a save is replaced."""
     spare = target / SPARE
-    if not _files(target) or (spare / MANIFEST).exists():
-        _fill(target, staging, names, copy_file)
-    else:
+    if _files(target) and not (spare / MANIFEST).exists():
         _clear(spare, list_files(spare))
         for name in [*names, MANIFEST]:
             copy_file(staging / name, spare / name)
-        _fill(target, spare, names, lambda source, copy: source.copy(copy))  # On the server.
+    _fill(target, staging, names, copy_file)
     _clear(spare, sorted(list_files(spare), key=lambda name: name != MANIFEST))
 
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import math
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -33,6 +34,7 @@ def join(config: RunConfig) -> None:
     described = None not in dataclasses.astuple(cluster)
     # Left to itself, JAX listens on every interface, even for processes of one machine.
     is_local = (cluster.coordinator or "").startswith(_LOOPBACK)
+    is_local &= "JAX_COORDINATOR_BIND_ADDRESS" not in os.environ
     _logger.info("Waiting up to 5 minutes for all hosts to start.")
     try:
         jax.distributed.initialize(

@@ -17,7 +17,6 @@ from flaxmodels.train.data.files import (
     absolute,
     make_folder,
     read_json,
-    remove_if_empty,
     write_file,
 )
 from flaxmodels.train.data.manifest import read_versioned
@@ -83,10 +82,13 @@ class RunFolder:
             return
         for folder in (self.model, self.tokenized, self.tensorboard, self.checkpoints):
             folder.rmtree(missing_ok=True)
-        for file in (self.teacher, self.metrics, self.config, self.root / RUN_FILE):
+        for file in (self.teacher, self.metrics, self.config):
             file.unlink(missing_ok=True)
-        if with_root:
-            remove_if_empty(self.root)
+        # Beside others' files, such as wandb's, the marker stays to let a corrected command in.
+        if {path.name for path in self.root.iterdir()} <= {RUN_FILE, "lost+found"}:
+            (self.root / RUN_FILE).unlink()
+            if with_root:
+                self.root.rmdir()
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:

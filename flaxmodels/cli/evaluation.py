@@ -45,6 +45,7 @@ def evaluate(
     quantize: options.Quantize = None,
     attention: options.Attention = None,
     revision: options.Revision = None,
+    base: options.Base = None,
     batch_tokens: Annotated[
         int | None, typer.Option(help="Tokens in a batch, over all devices.")
     ] = None,
@@ -67,6 +68,7 @@ def evaluate(
         quantize=quantize,
         attention=attention,
         revision=revision,
+        base=base,
     )
     precisions = [name.strip() for name in compare.split(",")] if compare else []
     results: list[dict[str, Any]] = []
@@ -100,6 +102,7 @@ def verify(
     quantize: options.Quantize = None,
     attention: options.Attention = None,
     revision: options.Revision = None,
+    base: options.Base = None,
     overwrite: options.Overwrite = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -107,7 +110,7 @@ def verify(
     from flaxmodels.readers import read_lines
 
     loading = _given(
-        head=head, dtype=dtype, quantize=quantize, attention=attention, revision=revision
+        head=head, dtype=dtype, quantize=quantize, attention=attention, revision=revision, base=base
     )
     try:
         own_text = None if text is None else "\n".join(read_lines(text))

@@ -79,7 +79,7 @@ def generate(
 
         prompts = [opening + read_messages(messages)]
     else:
-        prompts = Inputs(texts, file, columns).read()
+        prompts = Inputs(texts, file, columns, are_prompts=True).read()
         if as_chat or opening:
             prompts = rewritten(prompts, lambda text: [*opening, {"role": "user", "content": text}])
     settings = _settings(call)

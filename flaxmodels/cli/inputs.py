@@ -21,6 +21,7 @@ class Inputs:
     texts: list[str] | None
     file: str | None
     columns: list[str] | None
+    are_prompts: bool = False
 
     def __post_init__(self) -> None:
         if not self.texts and self.file is None and sys.stdin and not sys.stdin.isatty():
@@ -59,12 +60,11 @@ class Inputs:
         self, file: str, layouts: Sequence[Mapping[str, str]] | None
     ) -> Iterator[tuple[Any, str]]:
         from flaxmodels import readers
-        from flaxmodels.readers.examples import PROMPTS
+        from flaxmodels.readers.examples import PROMPTS, TEXTS
 
         named = readers.parse_columns(self.columns)
-        for texts, place in readers.read_inputs(
-            file, layouts or PROMPTS, split="test", columns=named
-        ):
+        sought = layouts or (PROMPTS if self.are_prompts else TEXTS[-1:])
+        for texts, place in readers.read_inputs(file, sought, split="test", columns=named):
             yield texts if layouts else texts["text"], place
 
 

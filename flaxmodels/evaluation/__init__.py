@@ -119,12 +119,12 @@ def results(
             "seconds": round(time.perf_counter() - start, 2),
         }
 
-    # A mistyped name fails now, and not when its turn comes.
-    waiting = [(provenance.model_name(model), opened(model, options)) for model in models]
-    while waiting:  # A bucket's files are copied here, and go when their folder does.
-        name, source = waiting.pop(0)
+    for model in models[1:]:  # A mistyped name fails now, and not when its turn comes.
+        opened(model, options)
+    for model in models:
+        source = opened(model, options)  # Only now, since a run that goes on drops its old steps.
         for precision in [PRECISIONS[name] for name in compare] or [{}]:
-            yield result(name, source, options | precision)
+            yield result(provenance.model_name(model), source, options | precision)
 
 
 def _take_options(task: str, options: dict[str, Any]) -> dict[str, Any]:

@@ -37,7 +37,7 @@ class Sampler:
         return cls(
             seeds,
             np.array(settings.eos_token_id, np.int32),
-            min(settings.min_new_tokens, np.iinfo(np.int32).max) or None,
+            settings.min_new_tokens or None,
             penalty if penalty != 1 else None,
             settings.temperature if samples else None,
             settings.top_p if samples and settings.top_p < 1 else None,

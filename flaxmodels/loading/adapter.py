@@ -57,6 +57,11 @@ class AdaptedFolder(Folder):
                 f"The adapter {self._folder.label} is for a {config.model_type}, and "
                 f"{self._base.label} is a {self._base_config.model_type}. Give its own base."
             )
+        if self._base.orbax_params:
+            raise UserError(
+                f"{self._base.label} holds Orbax weights, and an adapter is merged into PyTorch's. "
+                "Convert it first, with `flaxmodels convert`."
+            )
         table, stored = self._table, tensors.from_folder(self._base)
         base = {table.canonical(name): tensor for name, tensor in stored.items()}
         if (head := _head(config)) and head != _head(self._base_config):

@@ -150,11 +150,12 @@ def convert_checkpoint(
     staging.check_destination(destination, overwrite)
     if isinstance(source, str | os.PathLike):
         source = open_folder(source, **hub_options_in(options))
-    is_orbax = isinstance(source, Folder) and source.orbax_params
+    is_orbax = isinstance(source, Folder) and source.orbax_params is not None
     # The model does not run, so its weights need not fit an accelerator.
     has_cpu = "cpu" in (os.environ.get("JAX_PLATFORMS") or "cpu")
     with jax.default_device("cpu" if has_cpu else None):
         model = load(source, **options)
+        del source  # A bucket's copies go before the save needs their room.
         format = format or ("transformers" if is_orbax and not model.quantize else "orbax")
         model.save(destination, format=format, overwrite=overwrite)
     return format

@@ -162,7 +162,7 @@ class Quantized(Operator):
             return sums * scales[:, None, None].astype(jnp.float32)
 
         by_row = cpu_matmul.computed_once(turned.reshape(rows, *words.shape[:3], per_word))
-        together = cpu_matmul.RUN // per_word
+        together = cpu_matmul.RUN // per_word if platform == "cpu" else rows
         parts = (
             part
             for first in range(0, rows, together)

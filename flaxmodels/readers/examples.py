@@ -34,7 +34,7 @@ _SUMMARIES = ("total", "totals", "sum", "mean", "average")
 _QUESTION = {"question": "question query", "context": "context passage paragraph text"}
 
 TEXTS: list[Layout] = [*_TEXT_PAIRS, {"text": f"{_TEXT} 0"}]
-PROMPTS: list[Layout] = [{"text": f"{_TEXT} prompt instruction 0"}]
+PROMPTS: list[Layout] = [{"text": f"prompt instruction {_TEXT} 0"}]
 QUESTIONS: list[Layout] = [_QUESTION]
 
 logger = logging.getLogger(__name__)
@@ -103,7 +103,7 @@ def read_inputs(
     source: Source, layouts: Sequence[Layout], *, split: str | None = None, columns: Named = None
 ) -> Iterator[tuple[dict[str, str], str]]:
     """Each record's texts by role, for a pipeline, and its place."""
-    for row in read_rows(source, split, Columns(_as_named(layouts, columns), columns)):
+    for row in _noted(read_rows(source, split, Columns(_as_named(layouts, columns), columns))):
         yield {role: row.text(role) for role in layouts[0] if role in row}, row.place
 
 

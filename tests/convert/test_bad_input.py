@@ -212,12 +212,13 @@ _CONFIGS = [
 @fuzz(150)
 @given(st.sampled_from(_CONFIGS).flatmap(altered))
 def test_any_config_is_refused_or_survives_a_round_trip(data):
+    saved = None
     with capped():
         if isinstance(data, dict):
-            config = config_from_dict(data)
-            hash(config)
-            again = config_from_dict(json.loads(text := json.dumps(config.to_dict())))
-            assert json.loads(json.dumps(again.to_dict())).keys() == json.loads(text).keys()
+            hash(config := config_from_dict(data))
+            saved = json.loads(json.dumps(config.to_dict()))
+    if saved is not None:  # Out here, a refusal is a failure.
+        assert config_from_dict(saved).to_dict().keys() == saved.keys()
 
 
 @pytest.mark.parametrize(

@@ -191,6 +191,8 @@ def test_the_commands(m, saved, capsys, monkeypatch, tmp_path):
     assert "Hello" + output("generate", "Hello") == pipe("Hello")[0]["generated_text"] + "\n"
     (file := tmp_path / "prompts.txt").write_bytes(b"\xef\xbb\xbfa b\r\n\r\nthe sky is\r\n")
     assert json.loads(output("generate", "-f", file, "--json")) == pipe(["a b", "the sky is"])
+    (records := tmp_path / "prompts.csv").write_text("text,prompt\na b c,a b\n")
+    assert json.loads(output("generate", "-f", records, "--json")) == pipe(["a b"])
 
     chat = fm.Chat(m, max_new_tokens=10)
     first, second = chat.send("Hello") + "\n", chat.send("more") + "\n"

@@ -40,11 +40,11 @@ def test_padding_to_a_bucket_changes_no_output(head):
     jax.tree.map(assert_close, m(**inputs), expected)
 
 
-def test_lengths_share_compilations(model):
+def test_g3_lengths_share_compilations(model):
     with counting_compilations() as compilations:
         for length in range(5, 61):
             assert model([[7] * length], [[1] * length]).logits.shape == (1, length, 61)
-    assert 0 < len(compilations) <= 3
+    assert 0 < len(compilations) <= 4  # 16, 32, 48 and 64 tokens
 
 
 def test_embeddings_in_place_of_ids_and_under_the_users_own_jit(model):

@@ -15,7 +15,9 @@ import numpy as np
 
 address, index = sys.argv[1:]
 jax.config.update("jax_platforms", "cpu")
-jax.distributed.initialize(address, 2, int(index), coordinator_bind_address=address)
+jax.distributed.initialize(
+    address, 2, int(index), cluster_detection_method="deactivate", coordinator_bind_address=address
+)
 
 import flaxmodels as fm
 from flaxmodels.loading.loaded_model import to_host

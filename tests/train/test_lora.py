@@ -128,8 +128,11 @@ def test_load_opens_pefts_own_adapter_and_refuses_what_it_cannot_follow(tmp_path
     with pytest.raises(fm.UserError, match=r"not on the hub\. Name that model yourself"):
         fm.load(adapter)
     torch_folder(tmp_path / "other", "llama", "causal-lm", intermediate_size=24)
-    with pytest.raises(fm.UserError, match=r"does not fit its base at layers\.1\.mlp\.up_proj"):
+    with pytest.raises(fm.UserError, match=r"not fit its base: lora_B of layers\.1\.mlp\.up_proj"):
         fm.load(adapter, base=tmp_path / "other")
+    fm.convert_checkpoint(tmp_path / "base", tmp_path / "orbax")
+    with pytest.raises(fm.UserError, match="holds Orbax weights"):
+        fm.load(adapter, base=tmp_path / "orbax")
     edit_json(adapter / "adapter_config.json", use_dora=True)
     with pytest.raises(fm.UserError, match="use_dora=True"):
         fm.load(adapter, base=tmp_path / "base")

@@ -36,13 +36,14 @@ def spawn(tmp_path, compilations):
             "JAX_COMPILATION_CACHE_DIR": str(compilations / "processes"),
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         }
-        log = tmp_path / f"{len(processes)}.log"
-        with log.open("w") as file:
+        printed, log = (tmp_path / f"{len(processes)}.{kind}" for kind in ("out", "log"))
+        with printed.open("w") as stdout, log.open("w") as stderr:
             command = [sys.executable, *map(str, arguments)]
             process = subprocess.Popen(
-                command, env=environment, cwd=tmp_path, stdout=file, stderr=file
+                command, env=environment, cwd=tmp_path, stdout=stdout, stderr=stderr
             )
-        process.output = log.read_text
+        process.printed = printed.read_text
+        process.output = lambda: log.read_text() + printed.read_text()
         processes.append(process)
         return process
 
@@ -202,7 +203,7 @@ def test_a_signal_on_one_host_saves_on_both_and_a_killed_one_is_reported(launch,
     finish(hosts[0], status=128 + signal.SIGINT)
     finish(hosts[1], status=128 + signal.SIGTERM)
     _, saved = steps_kept(out)
-    assert json.loads(re.search("{.*}", hosts[0].output(), re.DOTALL)[0])["step"] == saved
+    assert json.loads(hosts[0].printed())["step"] == saved
 
     hosts = launch_two(launch, *settings)
     wait_until(lambda: is_past(saved + 3), *hosts)

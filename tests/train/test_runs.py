@@ -375,6 +375,15 @@ def test_a_mistake_is_named_and_leaves_no_folder(config, tmp_path, settings, mes
     assert not any(tmp_path.iterdir())
 
 
+def test_a_run_that_is_taken_back_beside_anothers_file_can_start_again(tmp_path):
+    run = RunFolder(tmp_path / "run")
+    with run.claimed() as take_back:
+        (run.root / "wandb").mkdir()
+        take_back()
+    with run.claimed():
+        assert sorted(path.name for path in run.root.iterdir()) == ["run.json", "wandb"]
+
+
 def test_a_mistake_leaves_an_earlier_attempts_config(config, halfway):
     shutil.rmtree(halfway / "checkpoints")
     (halfway / "metrics.jsonl").unlink()

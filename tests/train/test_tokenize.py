@@ -113,11 +113,13 @@ def test_a_bad_record_is_reported_with_its_file_and_line(tmp_path, name, content
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
         tokenize(tmp_path / name, tmp_path / "store", tokenizer())
-    assert not (tmp_path / "store").exists()
-    with pytest.raises(UserError, match=message):
-        tokenize(tmp_path / name, tmp_path / "store", tokenizer(), shards=10**12)
-    with pytest.raises(UserError, match="lacks 1000000000000 of its"):
+    assert [path.name for path in (tmp_path / "store").iterdir()] == ["00000-of-00001.json"]
+    with pytest.raises(UserError, match="lacks 1 of its 1 shards"):
         stores_at(tmp_path / "store")
+    with pytest.raises(UserError, match=message):
+        tokenize(tmp_path / name, tmp_path / "vast", tokenizer(), shards=10**12)
+    with pytest.raises(UserError, match="lacks 1000000000000 of its"):
+        stores_at(tmp_path / "vast")
 
 
 @pytest.mark.parametrize("files", [1, 7])

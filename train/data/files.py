@@ -35,11 +35,6 @@ def make_folder(folder: epath.Path) -> bool:
     return is_new
 
 
-def remove_if_empty(folder: epath.Path) -> None:
-    with contextlib.suppress(OSError):
-        folder.rmdir()
-
-
 def read_json(path: epath.Path, kind: Any = Any) -> Any:
     """A JSON file of ours, as the type `kind`."""
     try:

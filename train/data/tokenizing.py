@@ -14,7 +14,7 @@ from flaxmodels.readers.sources import find_files
 from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.train.data import manifest
 from flaxmodels.train.data.documents import Piece, read_pieces
-from flaxmodels.train.data.files import PARTIAL, absolute, make_folder, remove_if_empty, write_file
+from flaxmodels.train.data.files import PARTIAL, absolute, make_folder, write_file
 from flaxmodels.train.data.store import MegatronStore, write_store
 
 _logger = logging.getLogger(__name__)
@@ -63,18 +63,12 @@ def tokenize(
     by_file = len(files) >= shards
     own_files = files[shard::shards] if by_file else files
     stem = folder / manifest.shard_name(shard, shards)
-    is_made = make_folder(folder)
+    make_folder(folder)
     if _claim(stem, shards, manifest.describe(tokenizer, own_files, text_field)):
         pieces = _nonempty(own_files, text_field, may_lack_text=shards > 1)
         pieces = pieces if by_file else _every_nth_document(pieces, shard, shards)
-        try:
-            write_store(stem, _encoded(pieces, tokenizer, on_tokens), len(tokenizer))
-        except UserError:
-            if shards == 1:  # Among many, the manifest tells a run that this shard is missing.
-                epath.Path(f"{stem}.json").unlink()
-                if is_made:
-                    remove_if_empty(folder)
-            raise
+        # After a failure the manifest stays, so that a run refuses the corpus as incomplete.
+        write_store(stem, _encoded(pieces, tokenizer, on_tokens), len(tokenizer))
     store = MegatronStore(os.fspath(stem))
     return Tokenized(os.fspath(stem), store.documents, len(store))
 
