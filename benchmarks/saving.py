@@ -13,7 +13,8 @@ from benchmarks.files import new_path, written_once
 from benchmarks.rows import Call, Row, ours, peer
 
 _FILE = "checkpoint.pt"
-_SETTINGS = {"batch_size": 1}
+# One head, as the peer has.
+_SETTINGS = {"batch_size": 1, "objective.mask_ratios": [0.15]}
 
 
 def rows() -> Iterator[Row]:

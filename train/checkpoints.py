@@ -22,6 +22,7 @@ from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.fields import checked
 from flaxmodels.configs.run import CheckpointConfig, DataConfig
 from flaxmodels.convert.folders import ORBAX_PARAMS
+from flaxmodels.inference import jit_inference
 from flaxmodels.train.lora import LORA
 from flaxmodels.train.objectives.base import AUXILIARY, exported
 from flaxmodels.train.step import TrainState
@@ -126,7 +127,11 @@ class Saver:
             lightweight_initialize=True,
             save_root_metadata=False,
         )
-        self._manager = ocp.CheckpointManager(directory, options=options)
+        # Compressing would save 8% of a float's bytes, and take longer than writing them.
+        handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
+        handlers.add(None, ocp.args.PyTreeSave, ocp.PyTreeCheckpointHandler(use_compression=False))
+        handlers.add(None, ocp.args.JsonSave, ocp.JsonCheckpointHandler())
+        self._manager = ocp.CheckpointManager(directory, options=options, handler_registry=handlers)
         self._waiter = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
         logging.getLogger("absl").addFilter(_is_not_orbax_error)
@@ -137,7 +142,7 @@ class Saver:
         self._best.step = best_step
         items = _items(state)
         record = dataclasses.replace(record, checksum=int(checksum(items)))
-        request: dict[str, Any] = {name: ocp.args.StandardSave(x) for name, x in items.items()}
+        request: dict[str, Any] = {name: ocp.args.PyTreeSave(x) for name, x in items.items()}
         request[_RECORD] = ocp.args.JsonSave(dataclasses.asdict(record))
         with self._explaining_failure():
             self._manager.save(record.step, args=ocp.args.Composite(**request), force=True)
@@ -196,7 +201,7 @@ def _weights_item(state: TrainState) -> str:
     return _ADAPTER if LORA in state.params else ORBAX_PARAMS
 
 
-@jax.jit
+@jit_inference  # On a CPU, a plain jit would hold a copy of every array at once.
 def checksum(tree: Any) -> jax.Array:
     """A wrapping sum of the bits, which is the same on any mesh. Orbax itself checks no array."""
     leaves = (x if x.itemsize == 4 else x.astype(jnp.float32) for x in jax.tree.leaves(tree))
