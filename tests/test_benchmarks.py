@@ -154,3 +154,11 @@ def test_rows_run_beside_their_peers_with_equal_outputs(tmp_path):
     printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
     assert [float(line["Difference"]) < 1e-5 for line in table(printed)] == [True] * 4
     assert "openvino" in (tmp_path / "svg").read_text()
+
+
+def test_a_profile_counts_each_moment_once():
+    from benchmarks.profile import seconds_by_kind
+
+    starts = [(0, "while.1"), (1, "dot.1"), (3, "copy"), (9, "dot.2")]
+    ends = [(4, "end: copy"), (7, "end: dot.1"), (10, "end: dot.2"), (12, "end: while.1")]
+    assert seconds_by_kind(starts + ends) == {"dot": 6, "copy": 1}

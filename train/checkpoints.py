@@ -28,6 +28,7 @@ from flaxmodels.train.objectives.base import AUXILIARY, exported
 from flaxmodels.train.step import TrainState
 
 _RECORD, _TRAINING, _ADAPTER = "run", "training", "adapter"
+_CHUNK_BYTES = 8 << 20
 
 
 class SaveError(OSError):
@@ -142,7 +143,7 @@ class Saver:
         self._best.step = best_step
         items = _items(state)
         record = dataclasses.replace(record, checksum=int(checksum(items)))
-        request: dict[str, Any] = {name: ocp.args.PyTreeSave(x) for name, x in items.items()}
+        request: dict[str, Any] = {name: _in_chunks(tree) for name, tree in items.items()}
         request[_RECORD] = ocp.args.JsonSave(dataclasses.asdict(record))
         with self._explaining_failure():
             self._manager.save(record.step, args=ocp.args.Composite(**request), force=True)
@@ -176,6 +177,12 @@ class Saver:
                 f"Cannot save a checkpoint in {self._directory}: {_reason(error)}. "
                 f"{way_back(self._directory)}"
             ) from error
+
+
+def _in_chunks(tree: Any) -> Any:
+    """Small chunks are read through buffers that are used again, and a new mesh reads its own."""
+    chunked = ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES)
+    return ocp.args.PyTreeSave(tree, save_args=jax.tree.map(lambda _: chunked, tree))
 
 
 def _is_not_orbax_error(record: logging.LogRecord) -> bool:
