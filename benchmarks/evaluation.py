@@ -70,7 +70,7 @@ def rows() -> Iterator[Row]:
             contestants = [
                 ours(_ours, task, count),
                 programs.command(partial(_arguments, task, count), partial(_metrics, task)),
-                peer(job.peer, _theirs, task, count),
+                peer(job.peer, _theirs, task, count, warms_up=True),  # Its first call imports.
             ]
             yield Row(f"{task}-{size}", contestants, count, "records")
 
