@@ -7,6 +7,7 @@
 
 import argparse
 import collections
+import contextlib
 import re
 import resource
 import tempfile
@@ -44,8 +45,9 @@ def main() -> None:
     parser.add_argument("--inputs", type=Path, metavar="FOLDER", help="keep the models there")
     options, tracing = parser.parse_args(), jax.profiler.ProfileOptions()
     tracing.python_tracer_level = 0
-    with tempfile.TemporaryDirectory() as scratch:
-        setting.settle("cpu", options.inputs or Path(scratch), False)
+    inputs = options.inputs and options.inputs.resolve()
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        setting.settle("cpu", inputs or Path(scratch), False)
         call = all_rows()[options.row].contestants[0].prepare()
         jax.block_until_ready(call())
         with jax.profiler.trace(scratch, profiler_options=tracing):
