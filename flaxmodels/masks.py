@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flaxmodels.attention.spec import Tokens, Window, visible
 from flaxmodels.configs.errors import UserError, check_choice
 from flaxmodels.convert.folders import HUB_OPTIONS, open_folder
 from flaxmodels.loading.adapter import with_base
 from flaxmodels.loading.inputs import max_length
+from flaxmodels.ops.mask import Tokens, Window, visible
 from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.tokenizer.inputs import check_text
 

@@ -7,7 +7,7 @@ import jax
 import pytest
 from jax.sharding import AbstractDevice
 
-from flaxmodels import hopper
+from flaxmodels.ops import hopper
 
 
 @contextlib.contextmanager
@@ -25,8 +25,8 @@ def hopper_kernels():
     # With two multiprocessors, each takes several tiles.
     card = AbstractDevice("NVIDIA H100", 2, "gpu")
     with (
-        mock.patch("flaxmodels.hopper.target_device", return_value=card),
-        mock.patch("flaxmodels.hopper.pipeline.target_device", return_value=card),
+        mock.patch("flaxmodels.ops.hopper.compute_capability", return_value=(9, 0)),
+        mock.patch("flaxmodels.ops.hopper.pipeline.target_device", return_value=card),
         plgpu.force_gpu_interpret_mode(),
     ):
         yield

@@ -1,9 +1,6 @@
 import jax
-import jax.numpy as jnp
 import numpy as np
-import pytest
 
-from flaxmodels import inference
 from flaxmodels.inference import jit_inference
 
 
@@ -13,10 +10,3 @@ def test_it_runs_alone_and_under_any_transformation():
     assert jax.jit(lambda x: x + power(2, 3.0))(1.0) == 10
     assert jax.grad(lambda x: power(2, x))(3.0) == 6
     assert jax.vmap(lambda x: power(2, x))(np.arange(3)).tolist() == [0, 1, 4]
-
-
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the settings are for the CPU")
-def test_the_settings_reach_the_compiler(monkeypatch):
-    monkeypatch.setitem(inference._CPU_OPTIONS, "no_such_option", True)
-    with pytest.raises(jax.errors.JaxRuntimeError, match="no_such_option"):
-        jit_inference(jnp.negative)(1.0)

@@ -22,8 +22,8 @@ from flaxmodels.convert.names import TABLES
 from flaxmodels.convert.pytorch import export_tensors, stored_tensors
 from flaxmodels.layers.linear import contract
 from flaxmodels.loading.accounting import flat_shapes, head_name
-from flaxmodels.matmul import Operator, project
 from flaxmodels.models import Model, model_class
+from flaxmodels.ops.matmul import Operator, project
 from flaxmodels.train.objectives.base import AUXILIARY, Params
 
 LORA = "lora"

@@ -12,10 +12,10 @@ import optax
 from flax import struct
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from flaxmodels import cpu_matmul
 from flaxmodels.configs import ModelConfig, config_class
 from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import RunConfig
+from flaxmodels.ops import compiler
 from flaxmodels.sharding import param_shardings
 from flaxmodels.train.data.rows import Row
 from flaxmodels.train.frozen import Frozen
@@ -26,21 +26,6 @@ from flaxmodels.train.objectives.base import BASE, Batch, Params, Terms
 from flaxmodels.train.optimizer import learning_rate, update_direction
 
 _INIT_STREAM, _DROPOUT_STREAM, _LORA_STREAM = range(3)
-
-_GPU_OPTIONS = {
-    # Only cuBLAS adds a product into a gradient as it writes it.
-    "xla_gpu_enable_triton_gemm": False,
-    # Merging the products for two weights' gradients first copies their activations together.
-    "xla_gpu_dot_merger_threshold_mb": 0,
-    # This runs a kernel twice if its result is both used and kept for the backward pass.
-    "xla_gpu_enable_dynamic_slice_fusion": False,
-}
-
-
-def _compiler_options(platform: str | None) -> dict[str, Any]:
-    if platform == "cpu":
-        return cpu_matmul.compiler_options()
-    return _GPU_OPTIONS if platform == "gpu" else {}
 
 
 @struct.dataclass
@@ -97,14 +82,13 @@ class TrainStep:
             shapes,
             self._shardings,
         )
-        device = mesh.abstract_mesh.abstract_device
-        self._platform = device.platform if device else None
+        self._device = mesh.abstract_mesh.abstract_device
         everywhere = NamedSharding(mesh, PartitionSpec())
         self.jitted = jax.jit(
             self._on_mesh(self._update),
             out_shardings=(self._shardings, everywhere),
             donate_argnums=0,
-            compiler_options=_compiler_options(self._platform),
+            compiler_options=compiler.options("training", self._device),
         )
         self.evaluate = jax.jit(self._on_mesh(self._evaluate), out_shardings=everywhere)
 
@@ -127,8 +111,7 @@ class TrainStep:
     def init_state(self, params: Params | None = None) -> TrainState:
         """The state at step 0, born sharded, from the seed or from the model's `params`."""
         shardings = dataclasses.replace(self._shardings, frozen={})
-        # Optimising the random draws would take a CPU as long as compiling the step.
-        options = {"xla_backend_optimization_level": 1} if self._platform == "cpu" else None
+        options = compiler.options("initialization", self._device)
         fresh = jax.jit(self._fresh_state, out_shardings=shardings, compiler_options=options)
         state = fresh(params)
         base = self.lora.base_of(params) if self.lora and params else params

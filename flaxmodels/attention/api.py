@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from flaxmodels.attention import backends, reference
-from flaxmodels.attention.spec import Spec, Tokens, Window
 from flaxmodels.configs.errors import UserError
+from flaxmodels.ops.mask import Spec, Tokens, Window
 
 
 def attention(

@@ -6,18 +6,24 @@ from types import ModuleType
 import jax
 from jax.sharding import PartitionSpec
 
-from flaxmodels.attention.spec import Spec
 from flaxmodels.configs.errors import UserError
-from flaxmodels.hardware import target_device
-from flaxmodels.per_device import mesh_of, on_each_device
+from flaxmodels.ops.device import target_device
+from flaxmodels.ops.mask import Spec
+from flaxmodels.ops.per_device import mesh_of, on_each_device
+from flaxmodels.ops.trust import is_trusted
 from flaxmodels.sharding import partition_spec
 
 # Modules with `attend`. Kernels serve only some calls, and say which through `unsupported`.
 PORTABLE = ("reference", "xla")
 FASTEST_FIRST = {"tpu": ("tpu",), "gpu": ("hopper", "cudnn")}
 KERNELS = (*FASTEST_FIRST["tpu"], *FASTEST_FIRST["gpu"])
-# Our own kernels have not passed `make gpu` on a real card, so only these names ask for them.
-WITH_OUR_KERNELS = ("gpu", "hopper")
+_MODULES = {
+    "reference": "attention.reference",
+    "xla": "attention.xla",
+    "tpu": "ops.tpu",
+    "hopper": "ops.hopper.attention",
+    "cudnn": "ops.cudnn",
+}
 NAMES = ("auto", "gpu", *PORTABLE, *KERNELS)
 
 
@@ -31,9 +37,10 @@ def choose(backend: str, query: jax.Array, key: jax.Array, spec: Spec) -> str:
     if backend in ("auto", "gpu", "tpu"):
         if backend not in ("auto", platform):
             raise UserError(f"The {backend} attention back end cannot run on a {platform}.")
-        withheld = () if backend in WITH_OUR_KERNELS else ("hopper",)
-        candidates = [name for name in FASTEST_FIRST.get(platform, ()) if name not in withheld]
-        return next((name for name in candidates if not refusal(name, query, key, spec)), "xla")
+        for name in FASTEST_FIRST.get(platform, ()):
+            if not refusal(name, query, key, spec) and (backend != "auto" or is_trusted(name)):
+                return name
+        return "xla"
     if reason := refusal(backend, query, key, spec):
         raise UserError(f"The {backend} attention back end cannot serve this call: {reason}.")
     return backend
@@ -55,4 +62,4 @@ def run(name: str, query: jax.Array, key: jax.Array, value: jax.Array, spec: Spe
 
 
 def _module(name: str) -> ModuleType:
-    return importlib.import_module(f"flaxmodels.attention.{name}")
+    return importlib.import_module(f"flaxmodels.{_MODULES[name]}")

@@ -10,12 +10,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from flaxmodels import cpu_matmul
 from flaxmodels.attention.api import checked_spec
 from flaxmodels.attention.softmax import HIDDEN, RunningSoftmax
-from flaxmodels.attention.spec import visible
-from flaxmodels.hardware import target_device
-from flaxmodels.matmul import matmul
+from flaxmodels.ops import cpu_matmul
+from flaxmodels.ops.device import target_device
+from flaxmodels.ops.mask import visible
+from flaxmodels.ops.matmul import matmul
 
 # A CPU visits only the filled slots, this many at a time. On an accelerator a loop of unknown
 # length would wait for the host in every layer, so it takes all slots at once.

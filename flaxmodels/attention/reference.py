@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from flaxmodels.attention.spec import Spec, visible
+from flaxmodels.ops.mask import Spec, visible
 
 
 def weights(query: jax.Array, key: jax.Array, spec: Spec) -> jax.Array:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from flaxmodels.attention.spec import FAR, Spec, Tokens, extremes
-from flaxmodels.hardware import target_device
+from flaxmodels.ops.device import target_device
+from flaxmodels.ops.mask import FAR, Spec, Tokens, extremes
 
 # About how many scores one device forms at a time.
 _CPU_SCORES, _ACCELERATOR_SCORES = 2**21, 2**25

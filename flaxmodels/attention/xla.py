@@ -17,9 +17,9 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from flaxmodels.attention.softmax import HIDDEN, RunningSoftmax
-from flaxmodels.attention.spec import RESIDUALS, Spec, pad_to_multiple, visible
 from flaxmodels.attention.tiling import Tiling, band_width, choose_tiling, key_ranges
-from flaxmodels.matmul import matmul
+from flaxmodels.ops.mask import RESIDUALS, Spec, pad_to_multiple, visible
+from flaxmodels.ops.matmul import matmul
 
 
 def attend(

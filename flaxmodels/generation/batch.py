@@ -11,15 +11,15 @@ from jax.experimental import multihost_utils
 
 from flaxmodels.buckets import bucket_length, power_of_two
 from flaxmodels.configs.errors import UserError
-from flaxmodels.cpu_matmul import FEW_ROWS
 from flaxmodels.generation import steps
 from flaxmodels.generation.sampling import BROKEN, Sampler
 from flaxmodels.generation.settings import GenerationConfig
 from flaxmodels.generation.text import GrowingText
-from flaxmodels.hardware import target_device
 from flaxmodels.layers.cache import KVCache, bucket_capacity
 from flaxmodels.loading import LoadedModel
 from flaxmodels.loading.inputs import max_length
+from flaxmodels.ops.cpu_matmul import FEW_ROWS
+from flaxmodels.ops.device import target_device
 from flaxmodels.sharding import batch_shards
 
 # The tokens of all rows in one chunk of prefill, which bound its activations.

@@ -18,7 +18,7 @@ from flaxmodels.attention.cached import attend_to_stack
 from flaxmodels.buckets import bucket_length, power_of_two
 from flaxmodels.configs import ModelConfig
 from flaxmodels.configs.errors import UserError
-from flaxmodels.hardware import target_device
+from flaxmodels.ops.device import target_device
 from flaxmodels.sharding import constrain
 
 EMPTY = -1

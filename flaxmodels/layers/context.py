@@ -6,7 +6,6 @@ import jax
 from flax import struct
 
 from flaxmodels.attention import Window
-from flaxmodels.attention.backends import WITH_OUR_KERNELS
 from flaxmodels.layers.cache import Access, Store
 from flaxmodels.layers.rope import Rotation
 
@@ -35,7 +34,7 @@ class Context:
     @property
     def allows_kernels(self) -> bool:
         """The attention back end decides on our GPU kernels for the other parts too."""
-        return self.backend in WITH_OUR_KERNELS
+        return self.backend in ("gpu", "hopper")
 
     def record(self, hidden_state: jax.Array, of_attention: Record) -> Record:
         """The layer's record, from its output and the record of its attention."""

@@ -7,8 +7,8 @@ import flax.linen as nn
 import jax
 from jax.sharding import PartitionSpec
 
-from flaxmodels import hopper
-from flaxmodels.per_device import mesh_of, on_each_device
+from flaxmodels.ops import hopper
+from flaxmodels.ops.per_device import mesh_of, on_each_device
 from flaxmodels.sharding import partition_spec
 
 

@@ -11,7 +11,7 @@ from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
 from flaxmodels.configs.errors import UserError
-from flaxmodels.matmul import Operator, matmul, project
+from flaxmodels.ops.matmul import Operator, matmul, project
 from flaxmodels.sharding import constrain
 
 

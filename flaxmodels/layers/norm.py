@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from flaxmodels.layers.context import Context
 from flaxmodels.layers.fusion import can_fuse, on_own_rows
-from flaxmodels.normalisation import Normalisation
+from flaxmodels.ops.normalisation import Normalisation
 
 
 class Norm(nn.Module):
@@ -45,7 +45,7 @@ class Norm(nn.Module):
         if not (context.allows_kernels and can_fuse(self, x) and self._fits_kernel(x)):
             x = x if update is None else x + update
             return x, self(x)
-        from flaxmodels.hopper.norm import add_and_norm
+        from flaxmodels.ops.hopper.norm import add_and_norm
 
         def on_rows(rows: list, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
             return add_and_norm(self._normalise, self.dtype, *rows, scale)
@@ -60,7 +60,7 @@ class Norm(nn.Module):
 
     @nn.nowrap
     def _fits_kernel(self, x: jax.Array) -> bool:
-        from flaxmodels.hopper.norm import ROWS, WIDEST, WIDTH_STEP
+        from flaxmodels.ops.hopper.norm import ROWS, WIDEST, WIDTH_STEP
 
         _, length, width = x.shape
         return not self.use_bias and length % ROWS == width % WIDTH_STEP == 0 and width <= WIDEST

@@ -52,7 +52,7 @@ def project_pair(
 
 
 def _fits_kernel(x: jax.Array, first: Dense, second: Dense) -> bool:
-    from flaxmodels.hopper.paired_matmul import COLUMNS, DEPTH, ROWS
+    from flaxmodels.ops.hopper.paired_matmul import COLUMNS, DEPTH, ROWS
 
     *heads, width = first.features
     return (
@@ -66,7 +66,7 @@ def _fits_kernel(x: jax.Array, first: Dense, second: Dense) -> bool:
 def _run_kernel(
     apply: Callable[..., Arrays], x: jax.Array, kernels: Arrays, tables: Arrays
 ) -> list:
-    from flaxmodels.hopper.paired_matmul import COLUMNS, paired_matmul
+    from flaxmodels.ops.hopper.paired_matmul import COLUMNS, paired_matmul
 
     features = kernels[0].shape[1:]
     width = features[1] if len(features) == 2 else COLUMNS

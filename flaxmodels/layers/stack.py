@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flaxmodels.attention.spec import RESIDUALS
 from flaxmodels.configs.errors import UserError
 from flaxmodels.layers.cache import Store
 from flaxmodels.layers.context import Context, Record
 from flaxmodels.layers.paired import FUSED_PRODUCTS
+from flaxmodels.ops.mask import RESIDUALS
 from flaxmodels.sharding import constrain
 
 _policies = jax.checkpoint_policies

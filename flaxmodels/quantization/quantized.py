@@ -10,9 +10,9 @@ import numpy as np
 from flax import struct
 from jax.typing import DTypeLike
 
-from flaxmodels import cpu_matmul
-from flaxmodels.hardware import target_device
-from flaxmodels.matmul import Operator, matmul
+from flaxmodels.ops import cpu_matmul
+from flaxmodels.ops.device import target_device
+from flaxmodels.ops.matmul import Operator, matmul
 
 # Inputs that are rotated together. A matrix is padded to a multiple of them.
 BLOCK = 64

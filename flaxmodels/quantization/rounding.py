@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flaxmodels.cpu_matmul import computed_once, fused_sums
+from flaxmodels.ops.cpu_matmul import computed_once, fused_sums
 from flaxmodels.quantization.quantized import SCHEMES, Quantized, Scheme, exact_dot, rotate
 
 _WEIGHTS_AT_ONCE = 2**20

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, NamedSharding, PartitionSpec
 
-from flaxmodels.attention import attention, attention_weights, backends, hopper, tpu
+from flaxmodels.attention import attention, attention_weights, backends
 from flaxmodels.attention.api import checked_spec
 from flaxmodels.configs.errors import UserError
+from flaxmodels.ops import hopper, tpu
 from flaxmodels.sharding import make_mesh
 
 H100, A100, T4 = "NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-40GB", "Tesla T4"
@@ -110,7 +111,7 @@ def test_the_back_end_picked_keeps_every_option(kind, dtype, options, expected):
     mesh = AbstractMesh((1,), ("fsdp",), abstract_device=AbstractDevice(kind, 1, platform))
     query = jax.ShapeDtypeStruct((1, 4096, 6, 128), jnp.dtype(dtype))
     spec = checked_spec(query, query, **options)
-    with jax.sharding.use_abstract_mesh(mesh), mock.patch.object(hopper.hopper, "OLDEST_JAX", (0,)):
+    with jax.sharding.use_abstract_mesh(mesh), mock.patch.object(hopper, "OLDEST_JAX", (0,)):
         assert backends.choose(platform.replace("cpu", "auto"), query, query, spec) == expected
         automatic = backends.choose("auto", query, query, spec)
     assert automatic in (("cudnn", "xla") if expected == "hopper" else (expected,))

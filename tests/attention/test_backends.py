@@ -15,8 +15,9 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from flaxmodels.attention import attention, backends, cudnn, tpu
+from flaxmodels.attention import attention, backends
 from flaxmodels.attention.api import checked_spec
+from flaxmodels.ops import cudnn, tpu
 from tests.hopper import hopper_kernels
 
 PLATFORM = jax.default_backend()

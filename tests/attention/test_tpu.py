@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
-from flaxmodels.attention import reference, tpu
+from flaxmodels.attention import reference
 from flaxmodels.attention.api import checked_spec
+from flaxmodels.ops import tpu
 from tests.helpers import assert_close
 
 

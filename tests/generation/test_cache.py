@@ -86,7 +86,9 @@ def test_a_past_of_none_starts_a_cache_and_says_so(m, theirs, caplog):
 def test_the_sums_that_a_gpu_decodes_with_equal_the_matmuls(m, monkeypatch):
     cache = cached(m.model, m.params, IDS[:1, :20]).past_key_values
     expected = cached(m.model, m.params, IDS[:1, :1], None, cache).logits
-    monkeypatch.setattr("flaxmodels.matmul.target_device", lambda: SimpleNamespace(platform="gpu"))
+    monkeypatch.setattr(
+        "flaxmodels.ops.matmul.target_device", lambda: SimpleNamespace(platform="gpu")
+    )
     step = jax.jit(lambda *args: cached.__wrapped__(m.model, *args))
     assert_close(step(m.params, IDS[:1, :1], None, cache).logits, expected)
 

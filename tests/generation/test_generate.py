@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import flaxmodels as fm
-from flaxmodels import cpu_matmul
 from flaxmodels.generation import GenerationConfig, batch, complete
 from flaxmodels.generation.sampling import Sampler
+from flaxmodels.ops import cpu_matmul
 from flaxmodels.sharding import make_mesh
 from tests.checkpoints import counting_compilations, tiny_loaded
 

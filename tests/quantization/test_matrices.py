@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flaxmodels import cpu_matmul
-from flaxmodels.matmul import project
+from flaxmodels.ops import cpu_matmul
+from flaxmodels.ops.matmul import project
 from flaxmodels.quantization import SCHEMES, Quantized
 from flaxmodels.quantization.rounding import quantize_matrix
 from tests.helpers import assert_close

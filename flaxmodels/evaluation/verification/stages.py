@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from flaxmodels.attention import backends
-from flaxmodels.attention.spec import Spec, Tokens
 from flaxmodels.evaluation.verification.trace import Trace
 from flaxmodels.inference import jit_inference
 from flaxmodels.loading import LoadedModel
 from flaxmodels.loading.loaded_model import to_host
 from flaxmodels.models import Model, layer_params
+from flaxmodels.ops.mask import Spec, Tokens
 from flaxmodels.pipelines.base import compiled_encode
 
 _TOKENS_AT_ONCE = 8192

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from flaxmodels.attention.hopper import kernels, schedule
-from flaxmodels.attention.hopper.kernels import Scoring
-from flaxmodels.attention.hopper.sweep import Operands, Tiling, sweep
-from flaxmodels.attention.spec import RESIDUALS, Spec, pad_to_multiple, unmatched_padding
-from flaxmodels.hopper.pipeline import STRIP
+from flaxmodels.ops.hopper.attention import kernels, schedule
+from flaxmodels.ops.hopper.attention.kernels import Scoring
+from flaxmodels.ops.hopper.attention.sweep import Operands, Tiling, sweep
+from flaxmodels.ops.hopper.pipeline import STRIP
+from flaxmodels.ops.mask import RESIDUALS, Spec, pad_to_multiple, unmatched_padding
 
 TILE = 128  # Lengths are padded to this, the widest block.
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from flaxmodels.attention.spec import Window, extremes
-from flaxmodels.hopper.pipeline import STRIP
+from flaxmodels.ops.hopper.pipeline import STRIP
+from flaxmodels.ops.mask import Window, extremes
 
 
 class Span(NamedTuple):

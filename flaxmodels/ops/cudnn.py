@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from flaxmodels.attention.spec import Spec, pad_to_multiple, visible
-from flaxmodels.hardware import target_device
+from flaxmodels.ops.device import target_device
+from flaxmodels.ops.mask import Spec, pad_to_multiple, visible
 
 # cuDNN knows no segments, so they go in as a dense bias: up to this length it is no larger than a
 # layer's other activations.

@@ -2,8 +2,8 @@
 
 import jax
 
-from flaxmodels import hopper
-from flaxmodels.attention.spec import Spec
+from flaxmodels.ops import hopper
+from flaxmodels.ops.mask import Spec
 
 HEAD_SIZES = (64, 128, 256)
 
@@ -23,6 +23,6 @@ def unsupported(query: jax.Array, key: jax.Array, spec: Spec) -> str | None:
 
 def attend(query: jax.Array, key: jax.Array, value: jax.Array, spec: Spec) -> jax.Array:
     # Importing Mosaic GPU takes time that other platforms should not spend.
-    from flaxmodels.attention.hopper import launch
+    from flaxmodels.ops.hopper.attention import launch
 
     return launch.attend(query, key, value, spec)

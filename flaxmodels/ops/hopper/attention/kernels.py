@@ -17,9 +17,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from flaxmodels.attention.hopper.sweep import Fold, Operands, Step
-from flaxmodels.attention.spec import Window
-from flaxmodels.hopper.pipeline import STRIP, Ref, read
+from flaxmodels.ops.hopper.attention.sweep import Fold, Operands, Step
+from flaxmodels.ops.hopper.pipeline import STRIP, Ref, read
+from flaxmodels.ops.mask import Window
 
 ROWS, COLUMNS = 0, 1
 

@@ -15,8 +15,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from flaxmodels.hopper import pipeline
-from flaxmodels.hopper.pipeline import STRIP, Ref, Ring, Tile, divide
+from flaxmodels.ops.hopper import pipeline
+from flaxmodels.ops.hopper.pipeline import STRIP, Ref, Ring, Tile, divide
 
 _STRIPS, _STAGES = 2, 4
 ROWS, COLUMNS, DEPTH = _STRIPS * STRIP, 128, 64  # Of one step.

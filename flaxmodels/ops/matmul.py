@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from flax import struct
 from jax.typing import DTypeLike
 
-from flaxmodels import cpu_matmul
-from flaxmodels.hardware import cpu_has, target_device
+from flaxmodels.ops import cpu_matmul
+from flaxmodels.ops.device import cpu_has, target_device
 
 # On a CPU, a product of more rows than this pays for a copy of its weights.
 _THIN_ROWS = 128

@@ -1,19 +1,17 @@
 """Our Pallas Mosaic GPU kernels for Hopper GPUs. Only this file is imported on other platforms."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from flaxmodels.hardware import target_device
+from flaxmodels.ops.device import compute_capability
 
 OLDEST_JAX = (0, 11, 2)
 
 
 def unavailable(dtype: DTypeLike) -> str | None:
     """Why no kernel of this package can run here on `dtype`, or None if they can."""
-    if not re.match(r"NVIDIA G?H(100|200|800|20)\b", target_device().device_kind):
+    if compute_capability() != (9, 0):
         return "it needs a Hopper GPU, such as an H100"
     if jax.__version_info__ < OLDEST_JAX:
         return f"it needs jax {'.'.join(map(str, OLDEST_JAX))} or later"

@@ -17,9 +17,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from flaxmodels.attention.hopper.schedule import Span
-from flaxmodels.hopper import pipeline
-from flaxmodels.hopper.pipeline import STRIP, Ref, Ring, Tile, divide
+from flaxmodels.ops.hopper import pipeline
+from flaxmodels.ops.hopper.attention.schedule import Span
+from flaxmodels.ops.hopper.pipeline import STRIP, Ref, Ring, Tile, divide
 
 Carry = TypeVar("Carry")
 Operands = dict[str, jax.Array]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
-from flaxmodels.attention.spec import RESIDUALS, Spec, Window, pad_to_multiple, unmatched_padding
+from flaxmodels.ops.mask import RESIDUALS, Spec, Window, pad_to_multiple, unmatched_padding
 
 _BLOCKS = (512, 256, 128)
 # A sink with this score takes no weight from real keys, and all of it from hidden ones, which

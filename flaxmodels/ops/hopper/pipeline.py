@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from flaxmodels.hardware import target_device
+from flaxmodels.ops.device import target_device
 
 Ref = Any
 

@@ -15,10 +15,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from flaxmodels.hardware import target_device
-from flaxmodels.hopper import pipeline
-from flaxmodels.hopper.pipeline import Ref
-from flaxmodels.normalisation import Normalisation
+from flaxmodels.ops.device import target_device
+from flaxmodels.ops.hopper import pipeline
+from flaxmodels.ops.hopper.pipeline import Ref
+from flaxmodels.ops.normalisation import Normalisation
 
 ROWS = 4  # One for each warp.
 WIDTH_STEP = 128  # 32 lanes of 4 values.

@@ -4,15 +4,13 @@ XLA's matmul needs its matrix whole and in float32, so it would first copy a lay
 stack and widen it. These forms read the weights where they lie, or widen a cacheful at a time.
 """
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flaxmodels.hardware import cpu_has, target_device
+from flaxmodels.ops.device import target_device
 
 # Up to this many rows, multiplying and adding in place beats a matmul.
 FEW_ROWS = 4
@@ -28,19 +26,6 @@ _MOST_UNROLLED = 16
 def applies() -> bool:
     """Under a mesh, pieces would cut across the shards."""
     return target_device().platform == "cpu" and jax.sharding.get_abstract_mesh().size <= 1
-
-
-@functools.cache
-def compiler_options() -> dict[str, Any]:
-    """Leaves matmuls to XLA's older library where that is faster: on x86, in float32."""
-    if not cpu_has("avx2") or cpu_has("bf16"):
-        return {}
-    options: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
-    try:
-        jax.jit(lambda: 0).lower().compile(options)
-    except jax.errors.JaxRuntimeError:  # A later jax may drop an experimental option.
-        return {}
-    return options
 
 
 def fused_sums(terms: Sequence[jax.Array], axis: int) -> Sequence[jax.Array]:
