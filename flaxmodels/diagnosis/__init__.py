@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import platform
-import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from importlib import metadata
 from typing import Any
 
@@ -14,11 +13,20 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from flaxmodels import sharding
-from flaxmodels.attention import Window, attention, backends
+from flaxmodels.attention import Window, backends
 from flaxmodels.attention.api import checked_spec
+from flaxmodels.diagnosis.measurement import forward_and_backward, measure
+from flaxmodels.diagnosis.tpu_tuning import Trial, TuningShape, tune_tpu, winning_keys
 
-# Of the norm of the difference from the float32 reference, over the norm of the reference.
-TOLERANCES = {"float32": 1e-5, "bfloat16": 1e-2}
+__all__ = [
+    "Check",
+    "Trial",
+    "TuningShape",
+    "check_backends",
+    "environment",
+    "tune_tpu",
+    "winning_keys",
+]
 
 _PACKAGES = ("flax", "jax", "jaxlib", "libtpu", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
 
@@ -63,7 +71,9 @@ def environment() -> dict[str, Any]:
     for name in _PACKAGES:
         for installed in metadata.distributions(name=name):
             versions[name] = installed.version
-    return {"devices": [device.device_kind for device in jax.local_devices()], "versions": versions}
+    devices = jax.local_devices()
+    kinds = [device.device_kind for device in devices]
+    return {"platform": devices[0].platform, "devices": kinds, "versions": versions}
 
 
 def check_backends() -> Iterator[Check]:
@@ -87,44 +97,17 @@ def _check_workload(workload: Workload, mesh: jax.sharding.Mesh) -> Iterator[Che
         for heads in (6, workload.kv_heads, workload.kv_heads, 6)
     ]
     options: dict[str, Any] = {"window": workload.window, "soft_cap": workload.soft_cap}
-    if workload.packed:
-        # Three texts, then padding.
-        options["segment_ids"] = (1 + np.arange(length)[None] // (0.3 * length)) % 4
+    # Three texts, then padding.
+    ids = (1 + np.arange(length)[None] // int(0.3 * length)) % 4 if workload.packed else None
 
-    def compiled(backend: str) -> Callable[..., tuple[jax.Array, ...]]:
-        def output_and_gradients(*operands: jax.Array) -> tuple[jax.Array, ...]:
-            attend = functools.partial(attention, backend=backend, **options)
-            output, pull_back = jax.vjp(attend, *operands[:3])
-            return output, *pull_back(operands[3])
-
-        return jax.jit(output_and_gradients)
-
-    expected = compiled("reference")(*(x.astype(jnp.float32) for x in operands))
-    call = operands[0], operands[1], checked_spec(*operands[:2], **options)
+    wide = (x.astype(jnp.float32) for x in operands)
+    expected = forward_and_backward("reference", **options)(*wide, ids)
+    call = operands[0], operands[1], checked_spec(*operands[:2], segment_ids=ids, **options)
     picked = backends.choose("auto", *call)
     for backend in ("xla", *backends.FASTEST_FIRST.get(device.platform, ())):
         check = functools.partial(Check, workload.name, workload.dtype, backend, backend == picked)
         if backend != "xla" and (reason := backends.refusal(backend, *call)):
             yield check("unsupported", reason)
-            continue
-        run = functools.partial(compiled(backend), *operands)
-        try:
-            errors = [_error(*pair) for pair in zip(run(), expected, strict=True)]
-        except Exception as error:  # A kernel that does not compile is a finding like any other.
-            yield check("failed", f"{type(error).__name__}: {error}")
-            continue
-        limit = TOLERANCES[workload.dtype]
-        reason = None if np.max(errors) <= limit else f"its error is above {limit:g}"
-        seconds = min(timeit.repeat(lambda run=run: jax.block_until_ready(run()), number=1))  # type: ignore[misc]
-        yield check(
-            "failed" if reason else "ok",
-            reason,
-            errors[0],
-            float(np.max(errors[1:])),
-            1e3 * seconds,
-        )
-
-
-def _error(actual: jax.Array, expected: jax.Array) -> float:
-    wanted = np.asarray(expected)
-    return float(np.linalg.norm(np.asarray(actual, np.float32) - wanted) / np.linalg.norm(wanted))
+        else:
+            program = forward_and_backward(backend, **options)
+            yield check(*measure(program, [*operands, ids], expected))
