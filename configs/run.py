@@ -250,8 +250,8 @@ class RunConfig:
     accumulation: int = 1
     seed: int = 0
     dtype: Literal["float32", "bfloat16"] = "bfloat16"
-    remat: Literal["none", "save_matmuls", "save_attention", "full"] = "none"
-    unroll: bool = False
+    remat: Literal["auto", "none", "save_matmuls", "save_attention", "full"] = "auto"
+    unroll: bool | Literal["auto"] = "auto"
     attention: str = "auto"
     distributed: bool = False
     objective: ObjectiveConfig = ObjectiveConfig()

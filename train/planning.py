@@ -36,8 +36,6 @@ _logger = logging.getLogger(__name__)
 _COUNT = "[1-9][0-9]{0,5}"
 _TOPOLOGY = re.compile(rf"(?:({_COUNT})x)?({'|'.join(CHIPS)})-({_COUNT})")
 _GPUS_PER_NODE = 8
-# JAX takes 75% of a GPU unless told otherwise, and a TPU's runtime keeps some for itself.
-_USABLE_SHARE = {"gpu": 0.75, "tpu": 0.9}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +43,7 @@ class Plan:
     """Bytes are for one device. The fields named in `estimates` are; the others are exact.
 
     `parameters` are trained, and `exported_parameters` are those of the model that results.
+    `attention`, `remat` and `unroll` are the settings that were planned for.
     """
 
     topology: str
@@ -52,6 +51,9 @@ class Plan:
     mesh: dict[str, int]
     parameters: int
     exported_parameters: int
+    attention: str
+    remat: str
+    unroll: bool
     memory_parts: dict[str, int]
     memory_bytes: int
     usable_bytes: int
@@ -104,8 +106,11 @@ def plan(
     device = AbstractDevice(chip.kinds[0], chip.cores, chip.platform)
     mesh = AbstractMesh(shape, MESH_AXES, (AxisType.Auto,) * len(shape), abstract_device=device)
     check_step(config, model, BatchLayout(config.batch_size, config.accumulation, mesh))
-    step = TrainStep(config, mesh, make_objective(config, model, SpecialTokens()))
+    if chip.platform == "gpu" and config.attention == "auto":
+        # `auto` trusts no kernel on a card that is absent, but would on a healthy one.
+        config = dataclasses.replace(config, attention="gpu")
     try:
+        step = TrainStep(config, mesh, make_objective(config, model, SpecialTokens()))
         step.lower("cuda" if chip.platform == "gpu" else chip.platform)
     except RuntimeError as error:
         if "cuDNN" not in str(error):
@@ -113,8 +118,7 @@ def plan(
         _logger.warning("The run would use cuDNN, which is not here, so this plans attention=xla.")
         return plan(config, {"attention": "xla"}, topology=topology, mfu=mfu)
 
-    memory = memory_per_device(step)
-    usable = int(chip.memory_bytes * _USABLE_SHARE[chip.platform])
+    memory, usable = memory_per_device(step), chip.usable_bytes
     from_step = branch.record.step if branch else 0
     steps = max(config.last_step(step.steps) - from_step, 0)
     tokens = steps * config.batch_size * config.data.length
@@ -126,6 +130,9 @@ def plan(
         mesh=dict(mesh.shape),
         parameters=_size(step.abstract_state.params),
         exported_parameters=_size(exported(step.abstract_state.params)),
+        attention=config.attention,
+        remat=step.config.remat,
+        unroll=bool(step.config.unroll),
         memory_parts=memory,
         memory_bytes=sum(memory.values()),
         usable_bytes=usable,

@@ -1,5 +1,6 @@
 """The train step: one pure function of state and batch, built without data, files or devices."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -18,14 +19,18 @@ from flaxmodels.configs.run import RunConfig
 from flaxmodels.ops import compiler
 from flaxmodels.sharding import param_shardings
 from flaxmodels.train.data.rows import Row
+from flaxmodels.train.fitting import fastest_that_fits, usable_bytes
 from flaxmodels.train.frozen import Frozen
 from flaxmodels.train.layout import BatchLayout
 from flaxmodels.train.lora import Lora
+from flaxmodels.train.memory import MemoryEstimate, table_gradient_bytes
 from flaxmodels.train.objectives import Objective, SpecialTokens, TextObjective, make_objective
-from flaxmodels.train.objectives.base import BASE, Batch, Params, Terms
+from flaxmodels.train.objectives.base import BASE, Batch, Params, Terms, with_layer_settings
 from flaxmodels.train.optimizer import learning_rate, update_direction
 
 _INIT_STREAM, _DROPOUT_STREAM, _LORA_STREAM = range(3)
+# Beyond this share of a device's memory, the tables' gradients are reduced in each micro-batch.
+_TABLE_SUMS_SHARE = 0.1
 
 
 @struct.dataclass
@@ -58,10 +63,21 @@ class TrainStep:
         config: the run's settings, with `steps` set.
         mesh: of real, compile-only or abstract devices, with axes (replica, fsdp, tensor).
         objective: by default the config's, on the model that the config describes.
+        batch: the largest batch, or its shapes, if the objective learns from records. Without it
+            such a step's memory is unknown, so `auto` neither recomputes nor unrolls.
+
+    Attributes:
+        config: as given, but with the `remat` and `unroll` that `auto` has chosen.
+        sums_tables_locally: whether each device adds up its own gradients for the embedding tables
+            over the micro-batches, so that they cross devices once a step.
     """
 
     def __init__(
-        self, config: RunConfig, mesh: Mesh | AbstractMesh, objective: Objective | None = None
+        self,
+        config: RunConfig,
+        mesh: Mesh | AbstractMesh,
+        objective: Objective | None = None,
+        batch: Batch | None = None,
     ) -> None:
         if config.steps is None:
             raise UserError("The schedule needs steps: epochs are known only with the data.")
@@ -82,6 +98,7 @@ class TrainStep:
             shapes,
             self._shardings,
         )
+        self._fit_to_memory(batch)
         self._device = mesh.abstract_mesh.abstract_device
         everywhere = NamedSharding(mesh, PartitionSpec())
         self.jitted = jax.jit(
@@ -130,6 +147,20 @@ class TrainStep:
         examples = self._random_examples(self.layout.local_rows(), seed)
         return self.layout.assemble(examples, self._on_text.collate)
 
+    def _fit_to_memory(self, batch: Batch | None) -> None:
+        """Makes the choices that trade memory for speed."""
+        config, usable = self.config, usable_bytes(self.mesh)
+        has_room = not usable or table_gradient_bytes(self) <= _TABLE_SUMS_SHARE * usable
+        self.sums_tables_locally = config.accumulation > 1 and self.layout.shards > 1 and has_room
+        self.memory = MemoryEstimate(self, batch)
+        if not (batch or isinstance(self.objective, TextObjective)):
+            usable = 0
+        remat, unroll = fastest_that_fits(config, self.mesh, self.memory, usable)
+        self.config = dataclasses.replace(config, remat=remat, unroll=unroll)  # type: ignore[arg-type]
+        if usable and self.config != config:
+            self.objective = copy.copy(self.objective)
+            self.objective.model = with_layer_settings(self.objective.model, remat, unroll)
+
     @property
     def _on_text(self) -> TextObjective:
         if not isinstance(self.objective, TextObjective):
@@ -172,8 +203,14 @@ class TrainStep:
 
     def gradients(self, state: TrainState, batch: Batch, keys: jax.Array) -> tuple[Params, Terms]:
         """Of the trained weights, with the terms' sums. `keys` has one for each micro-batch."""
+
+        def whole(trained: Params) -> Params:
+            if self.sums_tables_locally:
+                trained = self.objective.with_tables(trained)
+            return self._whole(trained, state.frozen)
+
         # The gradients of the weights that LoRA freezes have no use, so they are never computed.
-        params, to_trained = jax.vjp(lambda own: self._whole(own, state.frozen), state.params)
+        params, to_trained = jax.vjp(whole, state.params)
         gradients, sums = self.objective.gradients(params, state.frozen, batch, keys)
         return to_trained(gradients)[0], sums
 

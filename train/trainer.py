@@ -170,10 +170,12 @@ def step_and_feed(config: RunConfig, run: RunFolder) -> tuple[TrainStep, Feed]:
     if on_text:
         corpus = prepare.open_corpus(config, run, tokenizer)
         feed = TextFeed(config, corpus, objective, layout, special)
+        largest = None
     else:
         feed = RecordFeed(config, objective, layout, tokenizer)
-    steps = config.total_steps(feed.rows_per_epoch)
-    return TrainStep(dataclasses.replace(config, steps=steps, epochs=None), mesh, objective), feed
+        largest = feed.training.largest()
+    config = dataclasses.replace(config, steps=config.total_steps(feed.rows_per_epoch), epochs=None)
+    return TrainStep(config, mesh, objective, largest), feed
 
 
 def _going_on(fresh: Record, origin: start.Start, config: RunConfig, is_own: bool) -> Record:
@@ -243,6 +245,9 @@ def _announce(train_step: TrainStep, feed: Feed, origin: start.Start | None, end
         f"Training {size:,} parameters on {axes} ({jax.default_backend()}) to step {end:,}: "
         f"{epochs:.3g} epochs of {sum(feed.tokens):,} tokens."
     )
+    _logger.info(
+        f"The layers run with remat={config.remat} and unroll={str(config.unroll).lower()}."
+    )
     if origin:
         _logger.info(f"Going on from {origin.checkpoint}.")
     if config.data.holdout and not feed.has_held_out:
@@ -257,7 +262,8 @@ def _explaining_device_errors(run: RunFolder) -> Iterator[None]:
         reason = str(error).strip().partition("\n")[0]
         if "RESOURCE_EXHAUSTED" in reason:
             raise UserError(
-                f"The devices are out of memory ({reason}). Raise accumulation, or set remat."
+                f"The devices are out of memory ({reason}). Raise accumulation, or set remat=full "
+                "and unroll=false."
             ) from error
         if jax.process_count() == 1:
             raise

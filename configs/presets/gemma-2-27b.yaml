@@ -10,5 +10,4 @@ model:
   query_pre_attn_scalar: 144
 steps: 1549721
 batch_size: 1024
-remat: full
 optimizer: {learning_rate: 1.5e-4}

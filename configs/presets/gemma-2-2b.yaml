@@ -12,7 +12,6 @@ model:
 tokenizer: google/gemma-2-2b
 steps: 476837
 batch_size: 512
-remat: save_attention
 objective: {name: clm}
 data:
   train: ???

@@ -5,4 +5,3 @@ model:
   intermediate_size: 5632
   num_attention_heads: 8
   prediction_head_size: 2048
-remat: save_attention

@@ -126,11 +126,14 @@ def plan(
     if json:
         return print_json(dataclasses.asdict(made))
     parts = ", ".join(f"{name} {size / 2**30:.1f}" for name, size in made.memory_parts.items())
-    cure = "raise accumulation, mesh.fsdp or mesh.tensor, or set remat"
+    cure = "raise accumulation, mesh.fsdp or mesh.tensor"
+    cure += "" if made.remat == "full" else ", or set remat=auto"
     lines = {
         "Devices": f"{made.devices} of {made.topology}",
         "Mesh": " × ".join(f"{size} {axis}" for axis, size in made.mesh.items()),
         "Parameters": f"{made.parameters:,} trained, {made.exported_parameters:,} exported",
+        "Layers": f"attention={made.attention} remat={made.remat} "
+        f"unroll={str(made.unroll).lower()}",
         "Memory (estimate)": f"{made.memory_bytes / 2**30:.1f} GiB a device: {parts}",
         "Fits (estimate)": f"{'yes' if made.fits else 'no'}, {made.usable_bytes / 2**30:.1f} GiB "
         + ("are usable" if made.fits else f"are usable: {cure}"),

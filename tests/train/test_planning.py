@@ -89,8 +89,9 @@ def test_a_teacher_adds_its_forward_pass_and_its_share_of_weights():
     [
         ("ultrabert-380m-32k", "v5p-512", (16, 8, 2), True),
         ("ultrabert-1.3b", "4xv6e-64", (16, 16, 1), True),
-        ("ultrabert-380m-32k", "v5e-256", (16, 8, 2), False),
-        ("ultrabert-150m", "h100-16", (2, 8, 1), False),
+        ("ultrabert-380m-32k", "v5e-256", (16, 8, 2), True),
+        ("ultrabert-150m", "h100-16", (2, 8, 1), True),
+        ("gemma-2-27b", "v5e-256", (16, 16, 1), False),
     ],
 )
 def test_other_presets_and_topologies(preset, topology, mesh, fits):
@@ -119,17 +120,20 @@ def test_a_bad_request_is_named(options, message):
 @pytest.mark.parametrize(
     "run",
     [
-        *(f"ultrabert-{size} batch_size=64 attention=gpu" for size in ("150m", "380m")),
-        *(f"ultrabert-{size}-32k batch_size=8 attention=gpu" for size in ("150m", "380m")),
-        "ultrabert-150m-distil batch_size=64 attention=gpu objective.teacher=ultrabert-1.3b",
+        *(f"ultrabert-{size} batch_size=64" for size in ("150m", "380m")),
+        *(f"ultrabert-{size}-32k batch_size=8" for size in ("150m", "380m")),
+        "ultrabert-150m-distil batch_size=64 objective.teacher=ultrabert-1.3b",
         *(f"gemma-2-{size} batch_size=8" for size in ("2b", "9b", "27b")),
         "gemma-2-2b-distil batch_size=8 objective.teacher=gemma-2-27b",
+        "gemma-2-2b batch_size=16 accumulation=2 remat=save_attention",
+        "ultrabert-150m batch_size=160 unroll=auto",
+        "gemma-2-2b batch_size=8 unroll=auto",
     ],
 )
 def test_memory_is_within_a_fifth_of_the_h100_compilers(run):
     mesh = make_mesh(devices=absent_h100s(8))
     preset, *settings = run.split()
-    config = load_run_config(preset, settings)
+    config = load_run_config(preset, ["attention=gpu", "unroll=false", *settings])
     found = TrainStep(config, mesh).lower().compile().memory_analysis()
     held = found.argument_size_in_bytes + found.output_size_in_bytes - found.alias_size_in_bytes
     ratio = plan(config, topology="h100-8").memory_bytes / (held + found.temp_size_in_bytes)

@@ -100,14 +100,17 @@ class PackedBatches:
         own = members[self._layout.local_rows()]
         return self._layout.assemble(
             [None if at == ABSENT else examples[at] for at in own],
-            functools.partial(
-                collate,
-                like=examples[0],
-                rows=self._rows,
-                length=min(length for length in self.lengths if length >= needed),
-                texts=self._texts,
-            ),
+            self._collator(source, min(length for length in self.lengths if length >= needed)),
         )
+
+    def largest(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """Returns the shapes of a batch with the longest rows."""
+        empty = self._collator(0, max(self.lengths))([None] * self._layout.rows)
+        return self._layout.abstract(empty)
+
+    def _collator(self, source: int, length: int) -> functools.partial[dict[str, np.ndarray]]:
+        shape = {"rows": self._rows, "length": length, "texts": self._texts}
+        return functools.partial(collate, like=self._sources[source][0], **shape)
 
     def _make_epoch(self, source: int, epoch: int) -> np.ndarray:
         seed = None if self._seed is None else (self._seed, source, epoch)

@@ -6,7 +6,12 @@ from flaxmodels.configs import ModelConfig
 from flaxmodels.configs.errors import check_choice
 from flaxmodels.configs.run import RunConfig
 from flaxmodels.models import model_class
-from flaxmodels.train.objectives.base import Objective, SpecialTokens, TextObjective
+from flaxmodels.train.objectives.base import (
+    Objective,
+    SpecialTokens,
+    TextObjective,
+    with_layer_settings,
+)
 from flaxmodels.train.objectives.causal_lm import CausalLM
 from flaxmodels.train.objectives.classify import Classify
 from flaxmodels.train.objectives.dpo import DPO
@@ -54,6 +59,6 @@ def make_objective(
 ) -> Objective:
     kind = objective_class(config)
     module = model_class(model_config, kind.head)
-    remat = None if config.remat == "none" else config.remat
-    model = module(model_config, config.dtype, config.attention, remat, config.unroll)
+    model = module(model_config, config.dtype, config.attention)
+    model = with_layer_settings(model, config.remat, config.unroll)
     return kind.build(config, model, special, files or {})

@@ -15,6 +15,7 @@ from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import RunConfig
 from flaxmodels.models import Model, init_params
 from flaxmodels.sharding import constrain, path_names
+from flaxmodels.train import tables
 from flaxmodels.train.data.rows import Row
 from flaxmodels.train.frozen import Frozen
 
@@ -126,8 +127,14 @@ class Objective(abc.ABC):
             segment_ids=batch["segment_ids"],
             deterministic=key is None,
             key=key,
-            method="encode" if hasattr(self.model, "encode") else None,
+            method=encoding_method(self.model),
         ).last_hidden_state
+
+    def with_tables(self, params: Params) -> Params:
+        """Returns weights in which each table's gradient crosses devices once for all its uses."""
+        if tables.batch_groups() == 1:
+            return params
+        return tables.with_local_gradients(params, self.model.config.pad_token_id)
 
     def total(self, sums: Any, weights: Any) -> Any:
         """The loss. A term with no targets adds nothing."""
@@ -143,7 +150,7 @@ class Objective(abc.ABC):
         weights = self.weights(batches)
 
         def loss(params: Params, batch: Batch, key: jax.Array) -> tuple[jax.Array, Terms]:
-            sums = self.sums(params, frozen, batch, key)
+            sums = self.sums(self.with_tables(params), frozen, batch, key)
             return self.total(sums, weights), sums
 
         def part(inputs: tuple[Batch, jax.Array]) -> tuple[Params, Terms]:
@@ -185,6 +192,16 @@ class TextObjective(Objective):
         return {"tokens": jnp.float32(batch["input_ids"].size)}
 
 
+def with_layer_settings(model: Model, remat: str, unroll: bool | str) -> Model:
+    """Returns the model under a run's `remat` and `unroll`. `TrainStep` settles "auto" later."""
+    return model.clone(remat=None if remat in ("none", "auto") else remat, unroll=unroll is True)
+
+
+def encoding_method(model: Model) -> str | None:
+    """Returns the name of the method that stops before any head."""
+    return "encode" if hasattr(model, "encode") else None
+
+
 def exported(params: Params) -> Params:
     """The model's own parameter tree."""
     return {name: subtree for name, subtree in params.items() if name != AUXILIARY}
@@ -195,7 +212,7 @@ def for_compute(params: Params, dtype: DTypeLike) -> Params:
 
     def prepared(path: Any, weight: jax.Array) -> jax.Array:
         names = path_names(path)
-        if names[-2:] == ("embed_tokens", "embedding"):
+        if "embed_tokens" in names and names[-1] == "embedding":
             # Otherwise the compiler gathers the whole batch on each device, and not the table.
             return constrain(weight, "vocab", None)
         # Rounding before the layers, and not in each, halves what devices gather and stack.

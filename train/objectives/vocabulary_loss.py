@@ -7,6 +7,7 @@ batch (`by_shard` makes them); T targets in a group; D hidden; V vocabulary.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -18,10 +19,16 @@ from jax.typing import DTypeLike
 from flaxmodels.layers.linear import contract
 from flaxmodels.models import Model
 from flaxmodels.models.losses import IGNORED
-from flaxmodels.sharding import batch_shards, constrain
+from flaxmodels.ops.device import target_device
+from flaxmodels.sharding import constrain
+from flaxmodels.train import tables
+from flaxmodels.train.chips import CHIPS, known_chip
+from flaxmodels.train.tables import by_group
 
 # 512 MiB of float32 on a device. Smaller chunks spend their time adding up the table's gradient.
 CHUNK_LOGITS = 1 << 27
+# An accelerator's chunks grow beyond that where they must, up to this share of its memory.
+_CHUNK_MEMORY_SHARE = 1 / 6
 
 
 @struct.dataclass
@@ -36,7 +43,7 @@ class Prediction:
     """
 
     hidden: jax.Array
-    decoder: dict[str, jax.Array]
+    decoder: dict[str, Any]
     dtype: DTypeLike = struct.field(pytree_node=False)
     soft_cap: float | None = struct.field(pytree_node=False, default=None)
 
@@ -71,8 +78,7 @@ def predict(model: Model, params: Mapping[str, Any], hidden: jax.Array) -> Predi
 
 def by_shard(x: jax.Array) -> jax.Array:
     """[rows, time, ...] as [G, T, ...]. Each further group would hold a gradient of the table."""
-    mesh = jax.sharding.get_abstract_mesh()
-    return x.reshape(1 if mesh.empty else batch_shards(mesh), -1, *x.shape[2:])
+    return x.reshape(tables.batch_groups(), -1, *x.shape[2:])
 
 
 def cross_entropy_sum(prediction: Prediction, labels: jax.Array) -> jax.Array:
@@ -116,10 +122,24 @@ def _weighted(inputs: tuple[Prediction, jax.Array], weights: jax.Array) -> tuple
 label_log_probs.defvjp(lambda *inputs: (label_log_probs(*inputs), inputs), _weighted)
 
 
-def chunking(targets: int, vocab_size: int, models: int = 1) -> tuple[int, int]:
-    """Into how many chunks a group's targets go, and how many each holds."""
+def chunking(targets: int, vocab_size: int, dtype: DTypeLike, models: int = 1) -> tuple[int, int]:
+    """Returns into how many chunks a group's targets go, and how many each holds."""
     chunks = -(-targets // max(CHUNK_LOGITS // (models * vocab_size), 1))
+    device, mesh = target_device(), jax.sharding.get_abstract_mesh()
+    if device.platform != "cpu":
+        # An accelerator that we do not know is taken for our smallest.
+        chip = known_chip(device.device_kind) or CHIPS["v5e"]
+        # A chunk reads and writes the table's gradient: 8 bytes an entry, for 2 FLOPs a target.
+        least = math.ceil(4 * chip.flops / chip.bandwidth)
+        target_bytes = vocab_size * logit_bytes(dtype, models) / mesh.shape.get("tensor", 1)
+        most = max(int(_CHUNK_MEMORY_SHARE * chip.memory_bytes / target_bytes), 1)
+        chunks = min(chunks, max(targets // least, -(-targets // most)))
     return chunks, -(-targets // (8 * chunks)) * 8
+
+
+def logit_bytes(dtype: DTypeLike, models: int) -> int:
+    """Returns what a chunk holds for one logit: each model's in float32, and its gradient."""
+    return 4 * models + jnp.dtype(dtype).itemsize
 
 
 class _Chunks:
@@ -128,8 +148,8 @@ class _Chunks:
     def __init__(self, prediction: Prediction, labels: jax.Array, lesson: Lesson | None) -> None:
         models = [prediction, *([lesson.prediction] if lesson else [])]
         self._groups, self._targets = labels.shape
-        vocab_size = len(prediction.decoder["embedding"])
-        self._count, self._size = chunking(self._targets, vocab_size, len(models))
+        vocab_size = prediction.decoder["embedding"].shape[0]
+        self._count, self._size = chunking(self._targets, vocab_size, prediction.dtype, len(models))
         self._models, self._lesson = [_with_gathered_table(each) for each in models], lesson
         self.table = self._models[0].decoder["embedding"]
         hidden = [self.split(each.hidden.astype(each.dtype)) for each in models]
@@ -146,10 +166,13 @@ class _Chunks:
     def score(self, hidden: list[jax.Array], labels: jax.Array) -> tuple[Losses, jax.Array]:
         """Each target's losses, and the gradient of its total for the uncapped logits."""
         logits, *taught = map(_logits, self._models, hidden)
-        log_probs = jax.nn.log_softmax(logits)
+        shifted = logits - logits.max(axis=-1, keepdims=True)
+        log_sum = jnp.log(jnp.exp(shifted).sum(axis=-1))
+        log_probs = shifted - log_sum[..., None]
         # A comparison, unlike a gather, needs no other device's part of the vocabulary.
         is_label = labels[..., None] == jnp.arange(logits.shape[-1])
-        total = cross_entropy = -jnp.where(is_label, log_probs, 0).sum(axis=-1)
+        # Picked from `shifted`, the label's logit comes from the same pass as the sum does.
+        total = cross_entropy = log_sum - jnp.where(is_label, shifted, 0).sum(axis=-1)
         divergence = jnp.zeros_like(total)
         d_logits = jnp.exp(log_probs) - is_label
         if self._lesson:
@@ -187,13 +210,13 @@ def _losses_and_gradients(
         d_hidden = contract(d_logits, chunks.table, 1, dtype, prediction.hidden.dtype)
         parts = {"embedding": jax.vmap(outer)(d_logits, hidden[0]), "bias": d_logits.sum(axis=1)}
         # Each group keeps its own sum, so that devices add theirs up once and not every chunk.
-        totals = {name: _by_group(total + parts[name]) for name, total in totals.items()}
+        totals = {name: by_group(total + parts[name]) for name, total in totals.items()}
         return totals, (losses, constrain(d_hidden, "batch", None, None))
 
-    zeros = {name: _by_group(jnp.zeros((len(labels), *x.shape))) for name, x in decoder.items()}
+    zeros = {name: by_group(jnp.zeros((len(labels), *x.shape))) for name, x in decoder.items()}
     totals, per_target = jax.lax.scan(step, zeros, (*chunks.inputs, chunks.split(weights)))
     losses, d_hidden = jax.tree.map(chunks.join, per_target)
-    d_decoder = {name: totals[name].sum(axis=0).astype(x.dtype) for name, x in decoder.items()}
+    d_decoder = {name: tables.gradient(x, totals[name]) for name, x in decoder.items()}
     return losses, dataclasses.replace(prediction, hidden=d_hidden, decoder=d_decoder)
 
 
@@ -208,9 +231,5 @@ def _blend(own: jax.Array, taught: jax.Array, share: float) -> jax.Array:
 
 
 def _with_gathered_table(model: Prediction) -> Prediction:
-    table = constrain(model.decoder["embedding"].astype(model.dtype), "vocab", None)
+    table = constrain(tables.values(model.decoder["embedding"]).astype(model.dtype), "vocab", None)
     return dataclasses.replace(model, decoder=model.decoder | {"embedding": table})
-
-
-def _by_group(x: jax.Array) -> jax.Array:
-    return constrain(x, *("batch", "vocab", None)[: x.ndim])
