@@ -1,17 +1,16 @@
 """Chooses the back end for a call, and runs kernels on each device's share of it."""
 
+import functools
 import importlib
 from types import ModuleType
 
 import jax
-from jax.sharding import PartitionSpec
 
 from flaxmodels.configs.errors import UserError
 from flaxmodels.ops.device import target_device
 from flaxmodels.ops.mask import Spec
-from flaxmodels.ops.per_device import mesh_of, on_each_device
+from flaxmodels.ops.per_device import attend_on_each_device
 from flaxmodels.ops.trust import is_trusted
-from flaxmodels.sharding import partition_spec
 
 # Modules with `attend`. Kernels serve only some calls, and say which through `unsupported`.
 PORTABLE = ("reference", "xla")
@@ -51,14 +50,13 @@ def refusal(kernel: str, query: jax.Array, key: jax.Array, spec: Spec) -> str | 
 
 
 def run(name: str, query: jax.Array, key: jax.Array, value: jax.Array, spec: Spec) -> jax.Array:
+    """Serves a call with the back end that `choose` named."""
     attend = _module(name).attend
     if name in PORTABLE:
         return attend(query, key, value, spec)
-    mesh = mesh_of(query)
-    # Splitting by the keys' heads keeps each group of queries with its key.
-    split = partition_spec(("batch", "time", "heads"), key.shape, mesh)
-    specs = (split, split, split, PartitionSpec(split[0]))
-    return on_each_device(attend, mesh, specs, split)(query, key, value, spec)
+    if name == "cudnn":
+        attend = functools.partial(attend, otherwise=_module("xla").attend)
+    return attend_on_each_device(attend, query, key, value, spec)
 
 
 def _module(name: str) -> ModuleType:

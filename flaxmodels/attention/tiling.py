@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from flaxmodels.ops.device import target_device
-from flaxmodels.ops.mask import FAR, Spec, Tokens, extremes
+from flaxmodels.ops.mask import FAR, Spec, Tokens, band_width, extremes, pad_to_multiple
 
 # About how many scores one device forms at a time.
 _CPU_SCORES, _ACCELERATOR_SCORES = 2**21, 2**25
@@ -18,44 +19,66 @@ _GRAIN = 64
 
 
 class Tiling(NamedTuple):
-    """How many rows, key heads and queries make a tile, and how many keys a chunk."""
+    """How many rows, key heads and queries make a tile, and how many keys a chunk.
+
+    With `lanes`, a tile has one row and all heads, and a step takes up to that many pairs of a tile
+    and a chunk, from any rows. Without, a step takes one pair.
+    """
 
     rows: int
     heads: int
     queries: int
     keys: int
+    lanes: int | None = None
 
 
-def choose_tiling(query_shape: tuple[int, ...], key_shape: tuple[int, ...], spec: Spec) -> Tiling:
-    """Tiles whose scores stay in a CPU's cache, or that are few and fill an accelerator."""
+def choose_tiling(
+    query_shape: tuple[int, ...], key_shape: tuple[int, ...], spec: Spec, devices: int = 1
+) -> Tiling:
+    """Returns tiles whose scores stay in a CPU's cache, or steps that fill an accelerator.
+
+    Args:
+        query_shape: [batch, time, heads, head_dim].
+        key_shape: [batch, key_time, kv_heads, head_dim].
+        spec: the mask.
+        devices: over how many devices the compiler may split these rows and heads.
+    """
     batch, length, heads, _ = query_shape
     key_length, key_heads = key_shape[1:3]
     width = band_width(spec)
-    narrow = width is not None and width <= _NARROW_BAND
+    band = width if width is not None and width <= _NARROW_BAND else None
     on_cpu = target_device().platform == "cpu"
-    mesh = jax.sharding.get_abstract_mesh()
     if on_cpu:
         # Large tiles multiply faster; small ones skip more between the texts of a packed row.
         keys = 1024
         if spec.keys.segment_ids is not None and key_length <= 2048:
             keys = 512 if spec.window[1] == 0 else 256
-        queries = keys // 2 if width is None or not narrow else 64 if width <= 128 else 128
-    else:
-        per_head = _ACCELERATOR_SCORES * max(mesh.size, 1) / (batch * heads)
-        side = 2 ** round(math.log2(per_head) / 2)
+        queries = keys // 2 if band is None else 64 if band <= 128 else 128
+    elif devices > 1:
+        side = 2 ** round(math.log2(_ACCELERATOR_SCORES * devices / (batch * heads)) / 2)
         keys = min(max(side, 256), 2048)
-        queries = max(keys // 4, 128) if narrow else keys
+        queries = keys if band is None else max(keys // 4, 128)
+    elif band is not None:
+        queries = keys = 128 if band <= 256 else 256
+    elif spec.keys.segment_ids is not None:
+        # Larger tiles would reach well beyond documents of 1,000 tokens.
+        queries, keys = 256, 512
+    else:
+        queries, keys = (1024, 2048) if spec.window == (None, None) else (512, 512)
 
     queries = _even_block(length, queries)
-    if width is not None and narrow:
-        keys = min(queries + width, key_length)
+    if band is not None:
+        keys = min(queries + band, key_length)
     else:
         # A few queries, as in decoding, can take many keys at a time.
         keys = _even_block(key_length, keys * 8 if queries <= 16 else keys)
 
-    # Rows and heads may be split over devices, and a tile that took some would gather them all.
-    if not on_cpu or (mesh.size > 1 and not mesh.are_all_axes_manual):
+    if devices > 1:
+        # A tile that took only some of the rows or heads would gather them all.
         return Tiling(batch, key_heads, queries, keys)
+    if not on_cpu:
+        lanes = max(_ACCELERATOR_SCORES // (heads * queries * keys), 1)
+        return Tiling(1, key_heads, queries, keys, lanes)
     # With long chunks one head is work enough, and its scores stay in a nearer cache.
     room = 1 if keys > 512 else _CPU_SCORES // (queries * keys * heads // key_heads)
     tile_heads = _largest_divisor(key_heads, room)
@@ -63,22 +86,41 @@ def choose_tiling(query_shape: tuple[int, ...], key_shape: tuple[int, ...], spec
     return Tiling(_largest_divisor(batch, room // tile_heads // 4), tile_heads, queries, keys)
 
 
-def band_width(spec: Spec) -> int | None:
-    """How many keys beside its own a query may see, if the arrays' order bounds that."""
-    left, right = spec.window
-    return None if spec.has_positions or left is None or right is None else left + right
+def most_chunks(spec: Spec, tiling: Tiling, key_length: int) -> int:
+    """Returns how many chunks of keys a tile can need."""
+    width = band_width(spec)
+    reach = key_length if width is None else min(tiling.queries + width, key_length)
+    return math.ceil(reach / tiling.keys)
+
+
+def window_ranges(
+    spec: Spec, tiling: Tiling, length: int, key_length: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the first key that the window lets each block see, and one past the last."""
+    left, right = (FAR if x is None or spec.has_positions else x for x in spec.window)
+    first_query = np.arange(0, length, tiling.queries)
+    ends = first_query - left, first_query + tiling.queries + right
+    start, stop = np.clip(ends, 0, key_length).astype(np.int32)
+    return start, stop
+
+
+def filled_tokens(
+    spec: Spec, tiling: Tiling, query_shape: tuple[int, ...], key_shape: tuple[int, ...]
+) -> tuple[Tokens, Tokens]:
+    """Returns the queries' tokens, padded to whole blocks, and the keys', with every field."""
+    queries, keys = spec.queries.filled(*query_shape[:2]), spec.keys.filled(*key_shape[:2])
+    return jax.tree.map(lambda x: pad_to_multiple(x, tiling.queries), queries), keys
 
 
 def key_ranges(
     queries: Tokens, keys: Tokens, spec: Spec, tiling: Tiling
 ) -> tuple[jax.Array, jax.Array]:
-    """The first key that each tile may see, and one past its last, as [row groups, blocks].
+    """Returns the first key that each tile may see, and one past its last: [row groups, blocks].
 
-    `queries` and `keys` are `filled`, and the queries padded to whole blocks.
+    `queries` and `keys` come from `filled_tokens`.
     """
     (own_ids, own_positions), (key_ids, key_positions) = map(jax.tree.leaves, (queries, keys))
     batch, key_length = key_ids.shape
-    left, right = spec.window
 
     def overlap(of_queries: jax.Array, of_keys: jax.Array, left: int, right: int) -> jax.Array:
         query_low, query_high = extremes(of_queries, own_ids, tiling.queries)
@@ -94,14 +136,9 @@ def key_ranges(
     seen = seen.reshape(batch // tiling.rows, tiling.rows, *seen.shape[1:]).any(axis=1)
     runs = jnp.arange(seen.shape[2]) * _GRAIN
     start = jnp.where(seen, runs, key_length).min(axis=2)
-    stop = jnp.minimum(jnp.where(seen, runs + _GRAIN, 0).max(axis=2), key_length)
-
-    first_query = jnp.arange(seen.shape[1]) * tiling.queries
-    if left is not None and not spec.has_positions:
-        start = jnp.maximum(start, first_query - left)
-    if right is not None and not spec.has_positions:
-        stop = jnp.minimum(stop, first_query + tiling.queries + right)
-    return start, stop
+    stop = jnp.where(seen, runs + _GRAIN, 0).max(axis=2)
+    first, last = window_ranges(spec, tiling, own_ids.shape[1], key_length)
+    return jnp.maximum(start, first), jnp.minimum(stop, last)
 
 
 def _even_block(length: int, largest: int) -> int:

@@ -1,5 +1,7 @@
 """What every back end is asked to compute: who sees whom, and how scores are formed."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -48,6 +50,16 @@ class Spec:
     def has_positions(self) -> bool:
         """Whether the window follows given positions, as in a cache, and not the array's order."""
         return self.queries.positions is not None or self.keys.positions is not None
+
+
+# A back end: it maps queries, keys, values and their `Spec` to the output.
+Attend = Callable[[jax.Array, jax.Array, jax.Array, Spec], jax.Array]
+
+
+def band_width(spec: Spec) -> int | None:
+    """Returns how many keys beside its own a query may see, if the arrays' order bounds that."""
+    left, right = spec.window
+    return None if spec.has_positions or left is None or right is None else left + right
 
 
 def visible(queries: Tokens, keys: Tokens, window: Window) -> jax.Array:

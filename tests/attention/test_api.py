@@ -1,6 +1,5 @@
 """What `attention` means, what it refuses, and which back end it picks."""
 
-import functools
 from unittest import mock
 
 import jax
@@ -9,13 +8,14 @@ import numpy as np
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, NamedSharding, PartitionSpec
 
-from flaxmodels.attention import attention, attention_weights, backends
+from flaxmodels.attention import attention, attention_weights, backends, reference
 from flaxmodels.attention.api import checked_spec
 from flaxmodels.configs.errors import UserError
 from flaxmodels.ops import hopper, tpu
 from flaxmodels.sharding import make_mesh
 
 H100, A100, T4 = "NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-40GB", "Tesla T4"
+L4, B200, TURING = "NVIDIA L4", "NVIDIA B200", "NVIDIA GeForce RTX 2080 Ti"
 
 
 def operands(batch=2, length=24, heads=4, kv_heads=2, head_dim=8, dtype="float32"):
@@ -101,7 +101,11 @@ DROPOUT = {"dropout_rate": 0.1, "dropout_rng": jax.random.key(0)}
         (H100, "bfloat16", DROPOUT, "xla"),
         (H100, "float32", BAND, "xla"),
         (A100, "bfloat16", BAND, "cudnn"),
-        (A100, "bfloat16", PACKED, "xla"),
+        (A100, "bfloat16", PACKED, "cudnn"),
+        (A100, "bfloat16", PACKED | {"window": (1000, 1000)}, "xla"),
+        (L4, "float16", BAND | PACKED, "cudnn"),
+        (B200, "bfloat16", PACKED, "cudnn"),
+        (TURING, "float16", {}, "xla"),
         (A100, "bfloat16", {"soft_cap": 50.0}, "xla"),
         (T4, "float16", {}, "xla"),
     ],
@@ -111,10 +115,17 @@ def test_the_back_end_picked_keeps_every_option(kind, dtype, options, expected):
     mesh = AbstractMesh((1,), ("fsdp",), abstract_device=AbstractDevice(kind, 1, platform))
     query = jax.ShapeDtypeStruct((1, 4096, 6, 128), jnp.dtype(dtype))
     spec = checked_spec(query, query, **options)
-    with jax.sharding.use_abstract_mesh(mesh), mock.patch.object(hopper, "OLDEST_JAX", (0,)):
+    with (
+        jax.sharding.use_abstract_mesh(mesh),
+        mock.patch.object(hopper, "OLDEST_JAX", (0,)),
+        mock.patch.object(backends, "is_trusted", return_value=True) as is_trusted,
+    ):
         assert backends.choose(platform.replace("cpu", "auto"), query, query, spec) == expected
-        automatic = backends.choose("auto", query, query, spec)
-    assert automatic in (("cudnn", "xla") if expected == "hopper" else (expected,))
+        assert backends.choose("auto", query, query, spec) == expected
+        # A check of the card takes time, so only a kernel that would serve the call is checked.
+        assert is_trusted.call_args_list == [mock.call(expected)] * (expected != "xla")
+        is_trusted.return_value = False
+        assert backends.choose("auto", query, query, spec) == "xla"
 
 
 def test_a_platform_that_is_absent_is_refused():
@@ -134,9 +145,8 @@ def test_a_kernel_gets_each_device_s_share(ambient):
     def run(query, key, value):
         return backends.run("tpu", query, key, value, checked_spec(query, key, **options))
 
-    interpreted = functools.partial(tpu.attend, interpret=True)
     with (
-        mock.patch.object(tpu, "attend", side_effect=interpreted) as kernel,
+        mock.patch.object(tpu, "attend", side_effect=reference.attend) as kernel,
         jax.set_mesh(mesh if ambient else None),
     ):
         found = jax.jit(run)(*inputs)

@@ -1,12 +1,12 @@
 """Every back end against the reference, in outputs and gradients.
 
-Kernels run on their own hardware where it is present, and in Pallas's interpreters elsewhere.
+Kernels run on their own hardware where it is present, and in Pallas's interpreters elsewhere;
+cuDNN has a stand-in. A back end must refuse just the calls that `expected_refusal` lists.
 """
 
 import contextlib
 import dataclasses
 import functools
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -17,19 +17,23 @@ from hypothesis import strategies as st
 
 from flaxmodels.attention import attention, backends
 from flaxmodels.attention.api import checked_spec
-from flaxmodels.ops import cudnn, tpu
+from flaxmodels.configs.errors import UserError
+from flaxmodels.ops import cudnn
+from tests.attention.cases import accelerator_tiling, assert_matches, output_and_gradients
+from tests.cudnn import cudnn_kernels
 from tests.hopper import hopper_kernels
+from tests.splash import splash_kernels
 
 PLATFORM = jax.default_backend()
-# Each token's largest error, relative to the largest value in the reference.
-TOLERANCES = {"float32": 1e-5, "bfloat16": 2e-2, "float16": 3e-3}
 CONTESTANTS = [
     pytest.param("xla", "float32"),
     pytest.param("xla", "bfloat16"),
-    pytest.param("tpu", "float32"),
+    pytest.param("xla_in_lanes", "float32"),
+    pytest.param("tpu", "bfloat16"),
     pytest.param("hopper", "bfloat16"),
     pytest.param("hopper", "float16", marks=pytest.mark.gpu),
     pytest.param("cudnn", "bfloat16"),
+    pytest.param("cudnn", "float16", marks=pytest.mark.gpu),
 ]
 
 
@@ -84,6 +88,7 @@ CASES = {
     "grouped_queries": Case(200, (40, 40), (((1, 90), (2, 110)),), heads=(6, 2)),
     # Scores have a deviation of 64, so they reach about 200.
     "large_scores_under_the_cap": Case(150, (8, 8), (((1, 137),),), soft_cap=50.0, scale=8.0),
+    "wide_heads": Case(136, (30, 30), (((1, 70), (2, 60)),), head_dim=256),
     "gemma": Case(260, (127, 0), heads=(2, 1), head_dim=256, soft_cap=5.0, scale=0.2),
 }
 # More tiles than a GPU has multiprocessors, and many times around its buffers.
@@ -92,6 +97,8 @@ LONG_CASES = {
     "global": Case(4096, heads=(6, 6), head_dim=128),
     "packed_band": Case(4000, (64, 64), (((1, 900), (2, 3000)), ((1, 77),)), heads=(12, 12)),
     "packed": Case(2048, None, (tuple((i, 9 * i) for i in range(1, 21)),) * 3, (6, 6), 128),
+    "long_packed": Case(4096, None, (((1, 900), (2, 3000)), ((1, 77),)), (6, 6), 128),
+    "long_padded": Case(4096, (None, 0), (((1, 4000),), ((1, 77),)), (6, 2), 128),
     "gemma": Case(4096, (1023, 0), heads=(8, 4), head_dim=256, soft_cap=50.0),
     "gemma_27b": Case(3000, (None, 0), (((0, 500), (1, 2500)),), (8, 4), 128, soft_cap=50.0),
 }
@@ -111,36 +118,26 @@ cases = st.builds(
 )
 
 
-@contextlib.contextmanager
-def running(backend, query, key, options):
-    """Yields the back end as a function of (query, key, value), or None if it refuses the call."""
-    spec = checked_spec(query, key, **options)
-    if backend == "tpu" and PLATFORM == "gpu":
-        pytest.skip("splash attention is interpreted on the CPU")
-    elif backend == "tpu" and PLATFORM == "cpu":
-        yield functools.partial(tpu.attend, spec=spec, interpret=True)
-    elif backend == "hopper":
-        with hopper_kernels():
-            yield functools.partial(attention, backend=backend, **options)
-    elif backend == "cudnn" and PLATFORM == "cpu":
-        # JAX's plain version of the same call shows that our shifts and biases mean the right mask.
-        fused = jax.nn.dot_product_attention
-
-        def plain(*operands, **mask):
-            wide = (x.astype(jnp.float32) for x in operands)
-            return fused(*wide, **mask | {"implementation": "xla"}).astype(query.dtype)
-
-        with mock.patch.object(jax.nn, "dot_product_attention", plain):
-            yield None if spec.soft_cap else functools.partial(cudnn.attend, spec=spec)
-    elif backend in backends.KERNELS and backends.refusal(backend, query, key, spec):
-        yield None
-    else:
-        yield functools.partial(attention, backend=backend, **options)
+# For each contestant, the back end to ask for and what makes it run on this machine.
+SETUPS = {
+    "xla": ("xla", contextlib.nullcontext),
+    "xla_in_lanes": ("xla", accelerator_tiling),
+    "tpu": ("tpu", splash_kernels),
+    "hopper": ("hopper", hopper_kernels),
+    "cudnn": ("cudnn", cudnn_kernels),
+}
 
 
-def output_and_gradients(attend, query, key, value, d_output):
-    output, pull_back = jax.vjp(attend, query, key, value)
-    return output, *pull_back(d_output)
+def expected_refusal(backend, case):
+    """Returns words from the reason for which `backend` must refuse `case`, or None."""
+    if backend != "cudnn":
+        return None
+    if case.soft_cap is not None:
+        return "soft-cap"
+    # Heads of 256 take a bias on Hopper alone, and the one such case without a cap needs a bias.
+    if case.head_dim > 128 and cudnn.compute_capability()[0] != 9:
+        return "head size"
+    return None
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -149,36 +146,39 @@ def by_reference(case, *operands):
     return output_and_gradients(reference, *operands)
 
 
-def check(backend, dtype, case):
-    """Holds the back end to the reference, and returns whether it took the call."""
-    operands, options = case.operands(dtype), case.options()
-    with running(backend, *operands[:2], options) as attend:
-        if attend is None:
-            return False
+def check(contestant, dtype, case):
+    """Holds a back end to the reference, or to its refusal if one is expected."""
+    (backend, setup), operands, options = SETUPS[contestant], case.operands(dtype), case.options()
+    attend = functools.partial(attention, backend=backend, **options)
+    call = *operands[:2], checked_spec(*operands[:2], **options)
+    with setup():
+        if words := expected_refusal(backend, case):
+            with pytest.raises(UserError, match=f"cannot serve this call: .*{words}"):
+                attend(*operands[:3])
+            return
+        # Asked for "tpu", `choose` falls back to xla in silence.
+        assert backends.choose(backend, *call) == backend, backends.refusal(backend, *call)
         found = jax.device_get(jax.jit(functools.partial(output_and_gradients, attend))(*operands))
-    expected = by_reference(case, *(x.astype(jnp.float32) for x in operands))
-    for name, actual, wanted in zip(("output", "dq", "dk", "dv"), found, expected, strict=True):
-        assert actual.dtype == dtype
-        # A query with one key has no gradient at all, so the inputs' scale of 1 is the least.
-        limit = TOLERANCES[dtype] * max(1.0, float(np.abs(wanted).max()))
-        np.testing.assert_allclose(actual.astype(np.float32), wanted, 0, limit, False, name)
-    return True
+    assert_matches(found, by_reference(case, *(x.astype(jnp.float32) for x in operands)), dtype)
 
 
 @pytest.mark.usefixtures("quick_compile")
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(("backend", "dtype"), CONTESTANTS)
 def test_edge_case(backend, dtype, name):
-    if not check(backend, dtype, CASES[name]):
-        pytest.skip(f"{backend} refuses this call")
+    check(backend, dtype, CASES[name])
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("name", LONG_CASES)
-@pytest.mark.parametrize("backend", ["xla", "hopper", "cudnn"])
+@pytest.mark.parametrize(
+    "backend",
+    [
+        *(pytest.param(name, marks=pytest.mark.gpu) for name in ("xla", "hopper", "cudnn")),
+        pytest.param("tpu", marks=pytest.mark.skipif(PLATFORM != "tpu", reason="needs a TPU")),
+    ],
+)
 def test_long_case(backend, name):
-    if not check(backend, "bfloat16", LONG_CASES[name]):
-        pytest.skip(f"{backend} refuses this call")
+    check(backend, "bfloat16", LONG_CASES[name])
 
 
 @pytest.mark.parametrize(("backend", "dtype"), CONTESTANTS)
