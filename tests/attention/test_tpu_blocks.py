@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import pallas as pl
+from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel
 
 from flaxmodels.attention import attention
 from flaxmodels.ops.mask import Tokens, visible
@@ -59,7 +59,8 @@ def launches(ids, window):
     def loss(ids, x):
         return attention(x, x, x, window=window, segment_ids=ids, backend="tpu").sum()
 
-    with mock.patch.object(pl, "pallas_call", recording_call), RECORDING(object()):
+    pallas = splash_attention_kernel.pl
+    with mock.patch.object(pallas, "pallas_call", recording_call), RECORDING(object()):
         jax.jit(jax.grad(loss, 1))(ids, jnp.zeros((*ids.shape, 1, 64), jnp.bfloat16))
         jax.effects_barrier()
     return found

@@ -85,14 +85,14 @@ def test_every_tiling_is_checked_and_timed_in_the_interpreter(tune):
 
 
 def test_a_tiling_that_does_not_compile_is_a_finding(tune, monkeypatch):
-    def only_the_defaults(query, key, value, spec, tiling, attend=launch.attend):
+    def only_the_defaults(query, key, value, spec, tiling):
         default = (256, True) if spec.window == (None, None) else (128, False)
         if (tiling.block, tiling.fused_backward) != default:
             raise RuntimeError("Ran out of memory in memory space vmem\nand many more lines")
-        return attend(query, key, value, spec, tiling)
+        return reference.attend(query, key, value, spec)
 
     monkeypatch.setattr(launch, "attend", only_the_defaults)
-    with splash_kernels():
+    with pretending("TPU v5p"):
         status, printed, _ = tune()
     assert status == 0
     assert printed.count("failed: RuntimeError: Ran out of memory in memory space vmem\n") == 4
