@@ -62,7 +62,7 @@ def choose_tiling(
         queries = keys = 128 if band <= 256 else 256
     elif spec.keys.segment_ids is not None:
         # Larger tiles would reach well beyond documents of 1,000 tokens.
-        queries, keys = 256, 512
+        queries, keys = 256, 256 if spec.window[1] == 0 else 512
     else:
         queries, keys = (1024, 2048) if spec.window == (None, None) else (512, 512)
 
