@@ -111,7 +111,7 @@ def plan(
         config = dataclasses.replace(config, attention="gpu")
     try:
         step = TrainStep(config, mesh, make_objective(config, model, SpecialTokens()))
-        step.lower("cuda" if chip.platform == "gpu" else chip.platform)
+        lowers = _lowers(step, "cuda" if chip.platform == "gpu" else chip.platform)
     except RuntimeError as error:
         if "cuDNN" not in str(error):
             raise
@@ -144,8 +144,19 @@ def plan(
         mfu=mfu,
         tokens_per_second=speed,
         days=tokens / speed / 86_400,
-        lowers=True,
+        lowers=lowers,
     )
+
+
+def _lowers(step: TrainStep, platform: str) -> bool:
+    """Lowers the step. Returns False if it has a kernel that can only be traced, as cuDNN's are."""
+    try:
+        step.lower(platform)
+    except ValueError as error:
+        if "require devices to be present" not in str(error):
+            raise
+        return False
+    return True
 
 
 def _parse(topology: str) -> tuple[Chip, int, int]:

@@ -141,6 +141,8 @@ def plan(
         f"{made.flops:.3g} FLOPs",
         "Time (estimate)": f"{made.days:.3g} days at {made.mfu:.0%} MFU, "
         f"{made.tokens_per_second:,.0f} tokens/s",
-        "Step": "lowers for this hardware; it was neither compiled nor run",
+        "Step": "lowers for this hardware; it was neither compiled nor run"
+        if made.lowers
+        else "traces for this hardware; its cuDNN calls can be lowered only with a card",
     }
     return print("\n".join(f"{name:<19}{text}" for name, text in lines.items()))

@@ -77,7 +77,13 @@ def test_all_hosts_go_by_the_device_with_the_least_memory(monkeypatch):
 
 def test_a_plan_names_its_choices():
     made = plan(tiny.tiny_config({"attention": "auto", "dtype": "float32"}), topology="h100-1")
-    assert (made.attention, made.remat, made.unroll) == ("gpu", "none", True)
+    assert (made.attention, made.remat, made.unroll, made.lowers) == ("gpu", "none", True, True)
+
+
+@pytest.mark.slow
+def test_a_step_with_cudnn_is_planned_without_a_card():
+    made = plan("ultrabert-150m", ["attention=cudnn", "batch_size=20"], topology="h100-1")
+    assert made.fits and (made.attention, made.lowers) in [("cudnn", False), ("xla", True)]
 
 
 @pytest.mark.slow
