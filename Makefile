@@ -9,8 +9,10 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST = .venv/bin/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
 # These compile for H100s, which takes the CUDA build of jax but no GPU.
 H100_TESTS = tests/attention/test_h100_compile.py tests/train/test_planning.py tests/generation/test_h100_compile.py
+# Gives --NAME="VALUE", or nothing if the value is empty.
+option = $(if $(2),--$(1)="$(2)")
 
-.PHONY: benchmarks demo gpu test test-all lint wheel-check
+.PHONY: benchmarks demo gpu test test-all lint wheel-check wheels
 
 demo: .venv-demo/ready
 	PATH="$(CURDIR)/.venv-demo/bin:$$PATH" .ci/demo runs/demo
@@ -23,9 +25,15 @@ test-all: test .venv/peers .venv-cuda/ready
 	.venv/bin/pytest -m slow
 	JAX_PLATFORMS=cpu .venv-cuda/bin/pytest -m slow $(H100_TESTS)
 
-# Uses the Python at hand, which has the package and its cuda and test extras, and no network.
+# Packs what an offline machine lacks for `make gpu`. docs/hardware-runs.md explains both targets.
+wheels: .venv-wheels/ready
+	@.venv-wheels/bin/python -m benchmarks.machine.wheels $(call option,packages,$(PACKAGES)) \
+		$(call option,python-version,$(PYTHON_VERSION)) $(call option,architecture,$(ARCHITECTURE))
+
+# Uses the Python at hand, and neither changes its packages nor needs a network.
 gpu:
-	.ci/gpu "$(PYTHON)"
+	@$(PYTHON) -m benchmarks.machine $(PARTS) $(call option,out,$(OUT)) \
+		$(call option,minutes,$(MINUTES)) $(call option,rehearse,$(REHEARSE))
 
 benchmarks: .venv/peers
 	.venv/bin/python -m benchmarks $(ARGS)
@@ -57,6 +65,11 @@ wheel-check:
 .venv-demo/ready: setup.cfg
 	$(or $(shell .ci/newer-python 2>/dev/null),$(PYTHON)) -m venv .venv-demo
 	.venv-demo/bin/python $(INSTALL) --editable .
+	touch $@
+
+.venv-wheels/ready:
+	$(PYTHON) -m venv .venv-wheels
+	.venv-wheels/bin/python $(INSTALL) packaging
 	touch $@
 
 .venv-cuda/ready: setup.cfg

@@ -1,8 +1,10 @@
 """Speed and memory beside the peers. Run `python -m benchmarks --help` in the checkout."""
 
+import dataclasses
 import importlib
 
 from benchmarks.rows import Row
+from benchmarks.setting import is_rehearsal, target
 
 # Modules of this package, each with `rows()`, in the order in which they run: those with targets
 # first. They import jax and torch in contestants only.
@@ -27,7 +29,15 @@ SUITES = (
 def all_rows() -> dict[str, Row]:
     """Every row for the device, by its full name."""
     return {
-        f"{suite}/{row.name}": row
+        f"{suite}/{row.name}": _for_this_run(row)
         for suite in SUITES
         for row in importlib.import_module(f"benchmarks.{suite}").rows()
     }
+
+
+def _for_this_run(row: Row) -> Row:
+    """A TPU has no peers in PyTorch. Targets hold neither there nor at a rehearsal's sizes."""
+    on_tpu = target() == "tpu"
+    kept = [each for each in row.contestants if each.framework == "jax" or not on_tpu]
+    targets = {} if on_tpu or is_rehearsal() else row.targets
+    return dataclasses.replace(row, contestants=kept, targets=targets)

@@ -1,4 +1,4 @@
-"""Runs flaxmodels beside its peers on this machine's GPU or CPU, and prints one table.
+"""Runs flaxmodels beside its peers on this machine's GPU, TPU or CPU, and prints one table.
 
 Each row's details go to standard error as they arrive.
 """
@@ -10,7 +10,6 @@ import json
 import math
 import os
 import re
-import shutil
 import signal
 import sys
 import tempfile
@@ -25,8 +24,12 @@ from benchmarks.rows import Contestant, Row
 def main(arguments: list[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     with tempfile.TemporaryDirectory() as scratch:
-        setting.settle(options.device, options.inputs or Path(scratch), options.quick)
-        options.all |= options.device == "cuda"
+        setting.settle(
+            options.device, options.inputs or Path(scratch), options.quick, options.rehearse
+        )
+        options.all |= options.device != "cpu"
+        if options.device == "tpu":
+            options.parallel = 1  # Only one process can hold a TPU.
         if not (rows := _chosen(all_rows(), options)):
             print("No row matches: see `python -m benchmarks --list --all`.", file=sys.stderr)
             return 2
@@ -45,13 +48,14 @@ def main(arguments: list[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    add, device = parser.add_argument, "cuda" if shutil.which("nvidia-smi") else "cpu"
+    add = parser.add_argument
     add("patterns", nargs="*", help="regular expressions on ROW/CONTESTANT; by default all run")
     add("--skip", action="append", default=[], metavar="PATTERN", help="leave these out")
     add("--all", action="store_true", help="on a CPU, add the variants and the rows that take long")
     add("--quick", action="store_true", help="use tiny models, to see that the rows run")
     add("--list", action="store_true", help="name the rows and contestants, and run nothing")
-    add("--device", choices=["cpu", "cuda"], default=device)
+    add("--device", choices=setting.DEVICES, default=setting.detected_device())
+    add("--rehearse", action="store_true", help="run the device's rows on the CPU, at tiny sizes")
     for framework in ("jax", "torch"):
         about = {"metavar": "PATH", "help": f"runs the {framework} contestants"}
         add(f"--{framework}-python", type=os.path.abspath, default=sys.executable, **about)
@@ -62,6 +66,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--parallel", type=int, default=1, help="how many contestants load and compile at once")
     add("--seconds", type=float, default=1, help="how long each contestant is timed")
     add("--timeout", type=float, help="seconds for each to prepare, and again to be timed")
+    add(
+        "--prepare-within",
+        type=float,
+        default=math.inf,
+        metavar="SECONDS",
+        help="drop the contestants that are not ready so long after the start, and time the rest",
+    )
     add("--minutes", type=float, default=math.inf, help="start no row after so long")
     return parser
 
@@ -85,7 +96,8 @@ def _run(rows: dict[str, Row], file: Path, options: argparse.Namespace) -> bool:
     """Whether all went well. A peer that cannot run is a result, but wrong outputs are a fault."""
     interpreters = {"jax": options.jax_python, "torch": options.torch_python}
     timeout = options.timeout or (1200 if options.all else 300)
-    settings = harness.Settings(interpreters, max(options.parallel, 1), options.seconds, timeout)
+    parallel, prepared = max(options.parallel, 1), time.monotonic() + options.prepare_within
+    settings = harness.Settings(interpreters, parallel, options.seconds, timeout, prepared)
     deadline, left, reports = time.monotonic() + 60 * options.minutes, dict(rows), []
     with file.open("a") as lines, contextlib.closing(harness.run(rows, settings)) as results:
         for result in results:

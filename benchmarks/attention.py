@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.rows import Call, Contestant, Row, ours, peer
-from benchmarks.setting import device
+from benchmarks.rows import Call, Contestant, Row, ours, peer, portable
+from benchmarks.setting import device, is_rehearsal, scaled, target
 
 _TOKENS, _HEADS, _HEAD_DIM, _RADIUS = 65_536, 6, 128, 128
 _TARGETS = {"band": {"flex": 2}, "global": {"cudnn": 1}}
@@ -20,33 +20,41 @@ class _Job:
     length: int
     backward: bool
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return _TOKENS // self.length, scaled(self.length)
+
     def operands(self) -> Iterator[np.ndarray]:
         """Query, key, value and the output's gradient, as [batch, time, heads, head_dim]."""
         rng = np.random.default_rng(0)
-        shape = _TOKENS // self.length, self.length, _HEADS, _HEAD_DIM
+        shape = *self.shape, _HEADS, _HEAD_DIM
         return (rng.standard_normal(shape, np.float32) for _ in range(4))
 
     def segment_ids(self) -> np.ndarray:
         lengths = np.random.default_rng(0).lognormal(5.5, 1, _TOKENS // 64).astype(int)
         ids = np.repeat(np.arange(1, len(lengths) + 1, dtype=np.int32), lengths)
-        return ids[:_TOKENS].reshape(-1, self.length)
+        return ids[: scaled(_TOKENS)].reshape(self.shape)
 
 
 def rows() -> Iterator[Row]:
-    if device() != "cuda":
+    if target() == "cpu":
         return
     jobs = [_Job("band", length, True) for length in (2048, 8192, 32_768)]
     jobs += [_Job("band", 8192, False), _Job("global", 8192, False), _Job("global", 8192, True)]
     for job in [*jobs, _Job("packed", 8192, True)]:
-        contestants = [ours(_in_jax, job, "gpu"), peer("flex-compiled", _in_torch, job, _flex)]
-        if job.length == 8192 and job.mask != "packed":
+        contestants = [ours(_in_jax, job, "auto"), *portable(_in_jax, job)]
+        # A CPU has neither flex attention's backward pass nor cuDNN, so a rehearsal has stand-ins.
+        flex = _sdpa if is_rehearsal() and job.backward else _flex
+        contestants.append(peer("flex-compiled", _in_torch, job, flex))
+        if job.length == 8192 and job.mask != "packed" and target() == "cuda":
+            cudnn = "xla" if is_rehearsal() else "cudnn"
             contestants += [
-                Contestant("cudnn", "jax", functools.partial(_in_jax, job, "cudnn")),
+                Contestant("cudnn", "jax", functools.partial(_in_jax, job, cudnn)),
                 peer("sdpa", _in_torch, job, _sdpa),
             ]
         passes = "forward-backward" if job.backward else "forward"
         name, targets = f"{job.mask}-{job.length}-{passes}", _TARGETS.get(job.mask, {})
-        yield Row(name, contestants, _TOKENS, tolerance=1e-2, targets=targets)
+        yield Row(name, contestants, scaled(_TOKENS), tolerance=1e-2, targets=targets)
 
 
 def _in_jax(job: _Job, backend: str) -> Call:
@@ -76,16 +84,16 @@ def _in_torch(job: _Job, kernel: Callable[..., Callable[..., Any]]) -> Call:
     import torch
 
     *inputs, d_output = (
-        torch.from_numpy(x).cuda().bfloat16().transpose(1, 2).requires_grad_(job.backward)
+        torch.from_numpy(x).to(device()).bfloat16().transpose(1, 2).requires_grad_(job.backward)
         for x in job.operands()
     )
-    ids = torch.from_numpy(job.segment_ids()).cuda()
+    ids = torch.from_numpy(job.segment_ids()).to(device())
     rules = {
         "band": lambda row, head, i, j: (i - j).abs() <= _RADIUS,
         "packed": lambda row, head, i, j: ids[row, i] == ids[row, j],
     }
     # Masks are built once, outside the timed call, although ours is worked out within it.
-    attend = kernel(rules.get(job.mask), len(ids) if job.mask == "packed" else 1, job.length)
+    attend = kernel(rules.get(job.mask), len(ids) if job.mask == "packed" else 1, job.shape[1])
 
     def run() -> list[Any]:
         output = attend(*inputs)
@@ -99,7 +107,7 @@ def _flex(rule: Any, batch: int, length: int) -> Callable[..., Any]:
     import torch
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-    mask = rule and torch.compile(create_block_mask)(rule, batch, None, length, length)
+    mask = rule and torch.compile(create_block_mask)(rule, batch, None, length, length, device())
     compiled = torch.compile(flex_attention, mode="max-autotune-no-cudagraphs")
     return functools.partial(compiled, block_mask=mask)
 
@@ -108,5 +116,5 @@ def _sdpa(rule: Any, batch: int, length: int) -> Callable[..., Any]:
     import torch
     from torch.nn.attention.flex_attention import create_mask
 
-    mask = rule and create_mask(rule, batch, 1, length, length)
+    mask = rule and create_mask(rule, batch, 1, length, length, device())
     return functools.partial(torch.nn.functional.scaled_dot_product_attention, attn_mask=mask)

@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks import llama_cpp, models
-from benchmarks.rows import TOLERANCES, Call, Row, ours, peer
-from benchmarks.setting import by_device, device
+from benchmarks.rows import TOLERANCES, Call, Row, ours, peer, portable
+from benchmarks.setting import by_device, device, scaled, target
 
 # By batch size: the (prompt, new) tokens of a `decode` row, and the prompt of a `first-token` row.
 _ON_CPU = {
     "smollm2": {1: ((16, 64), 128), 16: ((4, 24), 32)},
     "gemma-2b": {1: ((2, 16), 32), 16: ((1, 4), 4)},
 }
-_ON_GPU = {"gemma-2b": {1: ((32, 256), 1024), 16: ((32, 256), 512)}}
+_ON_ACCELERATOR = {"gemma-2b": {1: ((32, 256), 1024), 16: ((32, 256), 512)}}
 # Each model's folder and parameters.
 _MODELS = {"smollm2": (models.smollm2, 134.5e6), "gemma-2b": (models.gemma_2_2b, 2614e6)}
 _BITS = {"float32": 32, "bfloat16": 16, "int8": 8.25, "int4": 4.5}
@@ -51,11 +51,11 @@ class _Job(NamedTuple):
 
 
 def rows() -> Iterator[Row]:
-    for model, by_batch in by_device(_ON_CPU, _ON_GPU).items():
+    for model, by_batch in by_device(_ON_CPU, _ON_ACCELERATOR).items():
         for weights in _BITS if model == "smollm2" else ("bfloat16", "int8", "int4"):
             for batch, ((short, new), long) in by_batch.items():
-                yield _row(_Job(model, weights, _prompts(batch, short), new))
-                yield _row(_Job(model, weights, _prompts(batch, long), 1))
+                yield _row(_Job(model, weights, _prompts(batch, short), scaled(new)))
+                yield _row(_Job(model, weights, _prompts(batch, scaled(long)), 1))
 
 
 def _row(job: _Job) -> Row:
@@ -67,16 +67,20 @@ def _row(job: _Job) -> Row:
             "transformers": (_theirs, job, False),
             "transformers-compiled": (_theirs, job, True),
         }
-    if device() == "cpu":
+    if target() == "cpu":
         peers["llama.cpp"] = llama_cpp.timer, job.folder, job.weights, *job.ids.shape, job.new
     usual = _USUAL.get(name, ())
-    target = 1 if (device(), job.model) == ("cpu", "gemma-2b") else 2
+    factor = 1 if (target(), job.model) == ("cpu", "gemma-2b") else 2
     return Row(
         name,
-        [ours(_ours, job), *(peer(x, *how, extra=x not in usual) for x, how in peers.items())],
+        [
+            ours(_ours, job),
+            *portable(_ours, job),
+            *(peer(x, *how, extra=x not in usual) for x, how in peers.items()),
+        ],
         batch * job.new if decodes else job.ids.size,
         tolerance=0 if job.weights == "float32" else TOLERANCES["bfloat16"],
-        targets={"transformers": target} if decodes and batch == 1 and not job.is_quantized else {},
+        targets={"transformers": factor} if decodes and batch == 1 and not job.is_quantized else {},
         flops=2 * _MODELS[job.model][1] * batch * job.new * decodes,
         bytes_read=_MODELS[job.model][1] * _BITS[job.weights] / 8 * job.new * decodes,
         extra=name not in _USUAL,
@@ -87,11 +91,11 @@ def _prompts(batch: int, length: int) -> np.ndarray:
     return np.random.default_rng(length).integers(20, 20_000, (batch, length))
 
 
-def _ours(job: _Job) -> Call:
+def _ours(job: _Job, attention: str = "auto") -> Call:
     import flaxmodels as fm
 
     options = {"quantize": job.weights} if job.is_quantized else {"dtype": job.weights}
-    model = fm.load(job.folder(), **options)
+    model = fm.load(job.folder(), attention=attention, **options)
     logits = model(_CHECKED, use_cache=True).logits if job.weights == "bfloat16" else None
 
     def call() -> Any:

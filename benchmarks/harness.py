@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import shutil
 import signal
@@ -17,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.rows import Contestant, Row
-from benchmarks.setting import by_device, is_quick
+from benchmarks.setting import is_quick, is_rehearsal, jax_platforms
 from benchmarks.worker import OUTPUTS, REPORT
 
 # A row's own fields, with each contestant's report under "contestants".
@@ -32,10 +33,13 @@ _START_WORKER = (
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
+    """`timeout` is for each contestant. All must have prepared by `deadline`, a monotonic time."""
+
     interpreters: Mapping[str, str]
     parallel: int
     seconds: float
     timeout: float
+    deadline: float = math.inf
 
 
 def run(rows: Mapping[str, Row], settings: Settings) -> Iterator[Result]:
@@ -64,17 +68,21 @@ def run(rows: Mapping[str, Row], settings: Settings) -> Iterator[Result]:
 class _Worker:
     def __init__(self, row: str, contestant: Contestant, settings: Settings) -> None:
         self.row, self._timeout, self._started = row, settings.timeout, time.time()
+        self._preparing_limit = min(settings.timeout, settings.deadline - time.monotonic())
         self.report: dict[str, Any] = {"name": contestant.name, "through": contestant.through}
         self.outputs: list[np.ndarray] = []
         self._folder = Path(tempfile.mkdtemp(prefix="contestant-"))
         environment = {
-            "JAX_PLATFORMS": by_device("cpu", "cuda,cpu"),
+            "JAX_PLATFORMS": jax_platforms(),
             # Prepared contestants share the GPU, and none may start from an earlier run's cache.
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
             "JAX_ENABLE_COMPILATION_CACHE": "false",
             # Only the peers heed OMP_NUM_THREADS.
             **{key: value for key, value in os.environ.items() if key != "OMP_NUM_THREADS"},
         }
+        if is_rehearsal():
+            # Compiling for a CPU would take minutes, and show nothing about a GPU.
+            environment |= {"JAX_PLATFORMS": "cpu", "TORCHDYNAMO_DISABLE": "1"}
         python = settings.interpreters[contestant.framework]
         arguments = Path(__file__).parents[1], row, contestant.name, self._started, settings.seconds
         with (self._folder / "log").open("w") as log:
@@ -93,11 +101,11 @@ class _Worker:
 
     def _prepare(self) -> None:
         assert self._process.stdout is not None
-        with self._time_limit():
+        with self._time_limit(self._preparing_limit):
             self._is_prepared = bool(self._process.stdout.readline())
 
     def time(self) -> None:
-        with self._time_limit():
+        with self._time_limit(self._timeout):
             self._process.communicate("go\n" if self._is_prepared else None)
         self.report["spent"] = time.time() - self._started
         if not (self._folder / REPORT).exists():
@@ -117,8 +125,8 @@ class _Worker:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     @contextlib.contextmanager
-    def _time_limit(self) -> Iterator[None]:
-        timer = threading.Timer(self._timeout, self._kill)
+    def _time_limit(self, seconds: float) -> Iterator[None]:
+        timer = threading.Timer(seconds, self._kill)
         timer.start()
         try:
             yield

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from benchmarks import models, openvino_peer
-from benchmarks.rows import TOLERANCES, Call, Contestant, Row, ours, peer
-from benchmarks.setting import by_device, device, our_attention
+from benchmarks.rows import TOLERANCES, Call, Contestant, Row, ours, peer, portable
+from benchmarks.setting import by_device, device, scaled, target
 
 _CPU_SHAPES = (1, 32), (1, 128), (4, 512), (1, 2048), (1, 8192), (1, 32_768)
-_CUDA_SHAPES = (64, 512), (4, 8192), (1, 32_768)
+_ACCELERATOR_SHAPES = (64, 512), (4, 8192), (1, 32_768)
 # By length and dtype.
 _CPU_TARGETS = {
     (32, "float32"): {"transformers": 1.5},
@@ -42,21 +42,21 @@ _LONGEST_TEXT = 1024
 
 def rows() -> Iterator[Row]:
     for dtype in by_device(("float32", "bfloat16"), ("bfloat16",)):
-        for shape in by_device(_CPU_SHAPES, _CUDA_SHAPES):
-            yield _full_row(_token_ids(*shape), dtype)
+        for shape in by_device(_CPU_SHAPES, _ACCELERATOR_SHAPES):
+            yield _full_row(*shape, dtype)
         yield _mixed_row(dtype)
 
 
-def _full_row(ids: np.ndarray, dtype: str) -> Row:
-    batch, length = ids.shape
+def _full_row(batch: int, length: int, dtype: str) -> Row:
+    ids = _token_ids(batch, scaled(length))
     peers, limits = _peers(_theirs, ids, dtype, _USUAL_SETTINGS.get((length, dtype), ())), {}
-    if device() == "cpu":
+    if target() == "cpu":
         peers.append(peer("openvino", openvino_peer.encoder, ids, dtype))
         if length > 8192:  # With their dense masks, the peers take many minutes a call.
             peers, limits = [], {"added_bytes": 4e9}
     return Row(
         f"{batch}x{length}-{dtype}",
-        [ours(_ours, ids, dtype), *peers],
+        [ours(_ours, ids, dtype), *portable(_ours, ids, dtype), *peers],
         ids.size,
         tolerance=TOLERANCES[dtype],
         targets=by_device(_CPU_TARGETS.get((length, dtype), {}), {"transformers": 2}),
@@ -67,12 +67,13 @@ def _full_row(ids: np.ndarray, dtype: str) -> Row:
 
 
 def _mixed_row(dtype: str) -> Row:
-    drawn = np.random.default_rng(0).lognormal(5, 0.9, by_device(16, 256))
+    drawn = np.random.default_rng(0).lognormal(5, 0.9, by_device(16, scaled(256)))
     lengths = sorted(drawn.clip(8, _LONGEST_TEXT).astype(int).tolist(), reverse=True)
     texts = [_token_ids(1, length)[0] for length in lengths]
+    job = _ours_mixed, texts, dtype
     return Row(
         f"mixed-{dtype}",
-        [ours(_ours_mixed, texts, dtype), *_peers(_theirs_mixed, texts, dtype, ())],
+        [ours(*job), *portable(*job), *_peers(_theirs_mixed, texts, dtype, ())],
         sum(lengths),
         tolerance=TOLERANCES[dtype],
         targets=by_device({}, {"transformers": 2}),
@@ -94,18 +95,18 @@ def _token_ids(batch: int, length: int) -> np.ndarray:
     return np.random.default_rng(length).integers(1, models.VOCAB_SIZE, (batch, length), np.int32)
 
 
-def _our_model(dtype: str) -> Any:
+def _our_model(dtype: str, attention: str) -> Any:
     import flaxmodels as fm
 
-    return fm.load(models.ultrabert(), head="none", dtype=dtype, attention=our_attention())
+    return fm.load(models.ultrabert(), head="none", dtype=dtype, attention=attention)
 
 
-def _ours(ids: np.ndarray, dtype: str) -> Call:
-    model = _our_model(dtype)
+def _ours(ids: np.ndarray, dtype: str, attention: str = "auto") -> Call:
+    model = _our_model(dtype, attention)
     return lambda: model(ids).last_hidden_state
 
 
-def _ours_mixed(texts: list[np.ndarray], dtype: str) -> Call:
+def _ours_mixed(texts: list[np.ndarray], dtype: str, attention: str = "auto") -> Call:
     """Each text's first state, from rows into which the texts are packed first-fit."""
     row_length = 1 << (len(texts[0]) - 1).bit_length()
     ids, segment_ids = np.zeros((2, len(texts), row_length), np.int32)
@@ -116,7 +117,7 @@ def _ours_mixed(texts: list[np.ndarray], dtype: str) -> Call:
         ids[place], segment_ids[place] = text, number
         starts.append((row, used[row]))
         used[row] += len(text)
-    model, firsts = _our_model(dtype), tuple(np.transpose(starts))
+    model, firsts = _our_model(dtype, attention), tuple(np.transpose(starts))
     ids, segment_ids = ids[used > 0], segment_ids[used > 0]
     return lambda: model(ids, segment_ids=segment_ids).last_hidden_state[firsts]
 

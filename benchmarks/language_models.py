@@ -15,7 +15,7 @@ import numpy as np
 from benchmarks import models, steps
 from benchmarks.files import written_once
 from benchmarks.rows import TOLERANCES, Call, Row, ours, peer
-from benchmarks.setting import by_device, device, our_attention, usual_dtype
+from benchmarks.setting import by_device, device, usual_dtype
 
 Shape = tuple[int, int]
 
@@ -81,8 +81,8 @@ def _ours(kind: str, shape: Shape, is_taught: bool) -> Call:
 
     student, teacher = _models(kind, is_taught)
     settings = {"objective": {"name": kind, "teacher": teacher}, "optimizer.learning_rate": 1e-8}
-    settings |= {"batch_size": shape[0], "data.length": shape[1], "unroll": device() == "cuda"}
-    settings |= {"dtype": usual_dtype(), "attention": our_attention()}
+    settings |= {"batch_size": shape[0], "data.length": shape[1]}
+    settings |= {"dtype": usual_dtype()}
     config, loaded = load_run_config(RunConfig(steps=10**6), settings), fm.load(student)
     objective: Any = make_objective(config, loaded.config, SpecialTokens(mask_id=_MASK_ID))
     step = TrainStep(config, make_mesh(devices=jax.devices()[:1]), objective)

@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks import models, pytorch_losses, steps, texts
 from benchmarks.files import new_path
 from benchmarks.rows import TOLERANCES, Call, Row, ours, peer
-from benchmarks.setting import by_device, our_attention, usual_dtype
+from benchmarks.setting import by_device, usual_dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +40,6 @@ class Job:
             "batch_size": self.count,
             "optimizer.learning_rate": steps.LEARNING_RATE,
             "dtype": usual_dtype(),
-            "attention": our_attention(),
             **self.settings,
         }
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks import models, programs, pytorch_eval, texts
 from benchmarks.rows import TOLERANCES, Call, Row, ours, peer
-from benchmarks.setting import by_device, device, our_attention, usual_dtype
+from benchmarks.setting import by_device, device, usual_dtype
 
 
 def _scores(results: list[Any]) -> np.ndarray:
@@ -117,9 +117,7 @@ def _ours(task: str, count: int) -> Call:
     import flaxmodels as fm
 
     job = _JOBS[task]
-    return _call(
-        fm.pipeline(task, job.model(), dtype=usual_dtype(), attention=our_attention()), job, count
-    )
+    return _call(fm.pipeline(task, job.model(), dtype=usual_dtype()), job, count)
 
 
 def _theirs(task: str, count: int, batch_size: int) -> Call:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
+from benchmarks.setting import target
+
 Call = Callable[[], Any]
 
 # The largest root-mean-square difference between contestants, relative to the output's own.
@@ -62,6 +64,12 @@ class Row:
 
 def ours(prepare: Callable[..., Call], *arguments: Any, name: str = "flaxmodels") -> Contestant:
     return Contestant(name, "jax", partial(prepare, *arguments), "Python")
+
+
+def portable(prepare: Callable[..., Call], *arguments: Any) -> list[Contestant]:
+    """Returns a TPU's only peer: our own job, given "xla" as its last argument for the back end."""
+    contestant = Contestant("xla", "jax", partial(prepare, *arguments, "xla"))
+    return [contestant] if target() == "tpu" else []
 
 
 def peer(name: str, prepare: Callable[..., Call], *arguments: Any, **traits: Any) -> Contestant:

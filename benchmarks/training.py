@@ -10,29 +10,28 @@ from typing import Any
 import numpy as np
 
 from benchmarks import inference, models, steps
-from benchmarks.rows import TOLERANCES, Call, Row, ours, peer
-from benchmarks.setting import by_device, device, our_attention
+from benchmarks.rows import TOLERANCES, Call, Row, ours, peer, portable
+from benchmarks.setting import by_device, device, is_rehearsal, scaled, target
 
 _LENGTH, _RATIO, _MASK_ID = 2048, 0.15, 1
 
 
 def rows() -> Iterator[Row]:
     batch = by_device(1, 20)
-    tokens = batch * _LENGTH
+    tokens = batch * scaled(_LENGTH)
     forward = models.ultrabert_flops(_LENGTH) + _RATIO * models.ultrabert_head_flops()
     for dtype in by_device(("float32", "bfloat16"), ("bfloat16",)):
-        contestants = [ours(_ours, batch, dtype, False)]
-        if device() == "cuda":
-            contestants.append(ours(_ours, batch, dtype, True, name="flaxmodels-unrolled"))
+        contestants = [ours(_ours, batch, dtype), *portable(_ours, batch, dtype)]
         # Without bfloat16 instructions, PyTorch takes many minutes for one such step.
-        is_slow = (device(), dtype) == ("cpu", "bfloat16")
-        for name, (attention, compiled) in inference.SETTINGS.items():
+        is_slow = (target(), dtype) == ("cpu", "bfloat16")
+        # On a GPU the last setting is the fastest, and should compile while ours does.
+        for name, (attention, compiled) in by_device(iter, reversed)(inference.SETTINGS.items()):
             is_usual = not compiled if is_slow else compiled
             patience = 50 if is_slow and is_usual else None
             traits = {"warms_up": True, "extra": not is_usual, "patience": patience}
             # Flex attention has no backward pass on a CPU.
-            if device() == "cuda" or attention == "sdpa":
-                job = batch, dtype, attention, compiled
+            if target() == "cuda" or attention == "sdpa":
+                job = batch, dtype, "sdpa" if is_rehearsal() else attention, compiled
                 contestants.append(peer(f"transformers-{name}", _theirs, *job, **traits))
         yield Row(
             f"{batch}x{_LENGTH}-{dtype}",
@@ -42,15 +41,15 @@ def rows() -> Iterator[Row]:
             targets={"transformers": 2.5 if dtype == "float32" else 2},
             flops=3 * forward * tokens,
         )
-    if device() == "cuda":
+    if target() != "cpu":
         yield Row(f"{batch}x{_LENGTH}-two-heads", [ours(_ours_mixed, batch)], tokens)
 
 
 def _masked(batch: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The masked ids, and each row's masked positions and their labels."""
     rng = np.random.default_rng(0)
-    ids = rng.integers(2, models.VOCAB_SIZE, (batch, _LENGTH), np.int32)
-    positions = np.sort(rng.random(ids.shape).argsort()[:, : int(_RATIO * _LENGTH)])
+    ids = rng.integers(2, models.VOCAB_SIZE, (batch, scaled(_LENGTH)), np.int32)
+    positions = np.sort(rng.random(ids.shape).argsort()[:, : int(_RATIO * ids.shape[1])])
     labels = np.take_along_axis(ids, positions, axis=1)
     np.put_along_axis(ids, positions, _MASK_ID, axis=1)
     return ids, positions, labels
@@ -66,7 +65,7 @@ def our_step(settings: dict[str, Any], small: bool = False) -> Any:
     from flaxmodels.train import TrainStep
     from flaxmodels.train.objectives import SpecialTokens, make_objective
 
-    config = load_run_config("ultrabert-150m", settings | {"attention": our_attention()})
+    config = load_run_config("ultrabert-150m", {"data.length": scaled(_LENGTH)} | settings)
     model = config_from_dict(json.loads((models.ultrabert(small) / "config.json").read_text()))
     objective = make_objective(config, model, SpecialTokens())
     return TrainStep(config, make_mesh(devices=jax.devices()[:1]), objective)
@@ -78,12 +77,17 @@ def our_state(step: Any, small: bool = False) -> Any:
     return step.init_state(fm.load(models.ultrabert(small)).params)
 
 
-def _ours(batch: int, dtype: str, unroll: bool) -> Call:
+def _ours(batch: int, dtype: str, attention: str = "auto") -> Call:
     from flaxmodels.train.data.rows import Row
     from flaxmodels.train.objectives.masked_lm import MaskedRow
 
     step = our_step(
-        {"batch_size": batch, "dtype": dtype, "unroll": unroll, "objective.mask_ratios": [_RATIO]}
+        {
+            "batch_size": batch,
+            "dtype": dtype,
+            "attention": attention,
+            "objective.mask_ratios": [_RATIO],
+        }
     )
     examples = [
         MaskedRow(Row(ids, np.ones_like(ids)), "mask_15", positions, labels)
@@ -93,7 +97,7 @@ def _ours(batch: int, dtype: str, unroll: bool) -> Call:
 
 
 def _ours_mixed(batch: int) -> Call:
-    step = our_step({"batch_size": batch, "unroll": True})
+    step = our_step({"batch_size": batch})
     return steps.ours(step, our_state(step), step.random_batch())
 
 

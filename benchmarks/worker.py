@@ -124,6 +124,6 @@ def _idle_bytes() -> int:
 def _peak_bytes() -> int:
     if cuda := _torch_cuda():
         return cuda.max_memory_allocated()
-    if device() == "cuda" and (jax := sys.modules.get("jax")):
+    if device() != "cpu" and (jax := sys.modules.get("jax")):
         return jax.local_devices()[0].memory_stats()["peak_bytes_in_use"]
     return resident_bytes(resource.getrusage(resource.RUSAGE_SELF))

@@ -78,6 +78,15 @@ def test_the_gpu_has_its_rows(benchmarks, capsys):
     assert "attention/band-8192-forward: flaxmodels, flex-compiled" in listed
 
 
+def test_a_tpu_has_the_same_rows_beside_the_xla_back_end(benchmarks, capsys):
+    def listed(device):
+        suites = "^(attention|inference|training/.*16|decoding)"
+        benchmarks.main.main(["--list", f"--device={device}", suites])
+        return dict(line.split(": ") for line in capsys.readouterr().out.splitlines())
+
+    assert listed("tpu") == dict.fromkeys(listed("cuda"), "flaxmodels, xla")
+
+
 @pytest.mark.parametrize(
     ("output", "agrees"),
     [([1, 2.0001], True), ([1, 2.1], False), ([1, np.nan], False), ([1, 2, 3], False)],
@@ -131,10 +140,11 @@ def test_flops_are_those_that_training_counts(benchmarks, length):
 
 
 @pytest.mark.slow
-def test_a_contestant_that_fails_stops_no_other(tmp_path):
+@pytest.mark.parametrize("limit", ["--timeout=8", "--prepare-within=8 --parallel=5"])
+def test_a_contestant_that_fails_stops_no_other(tmp_path, limit):
     copy = shutil.copytree(ROOT / "benchmarks", tmp_path / "benchmarks")
     (copy / "growth.py").write_text(FAULTY_SUITE)
-    command = [sys.executable, "-m", "benchmarks", "^growth", "--seconds=0", "--timeout=8"]
+    command = [sys.executable, "-m", "benchmarks", "^growth", "--seconds=0", *limit.split()]
     printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     (line,) = table(printed.stdout)
     assert line["Difference"] == "0e+00"
