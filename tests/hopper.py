@@ -1,4 +1,4 @@
-"""Runs the Hopper kernels on the CPU, in Mosaic GPU's interpreter."""
+"""Runs the Hopper kernels on the CPU, in Mosaic GPU's interpreter, where a race raises."""
 
 import contextlib
 from unittest import mock
@@ -27,6 +27,7 @@ def hopper_kernels():
     with (
         mock.patch("flaxmodels.ops.hopper.compute_capability", return_value=(9, 0)),
         mock.patch("flaxmodels.ops.hopper.pipeline.target_device", return_value=card),
-        plgpu.force_gpu_interpret_mode(),
+        mock.patch("flaxmodels.ops.hopper.rowwise.target_device", return_value=card),
+        plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
     ):
         yield

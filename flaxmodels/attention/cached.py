@@ -35,9 +35,9 @@ def attend_to_stack(
 ) -> jax.Array:
     """`attention` of `query` [b, 1, heads, h] to the first `filled` slots of one layer.
 
-    `keys` and `values` are [b, k, layers, s, h], in `query`'s dtype or as its bits.
+    `keys` and `values` are [layers, b, k, s, h], in `query`'s dtype or as its bits.
     """
-    batch, heads, _, slots, head_dim = keys.shape
+    _, batch, heads, slots, head_dim = keys.shape
     like_key: Any = jax.ShapeDtypeStruct((batch, slots, heads, head_dim), query.dtype)
     spec = checked_spec(query, like_key, **options)
     mask = visible(spec.queries, spec.keys, spec.window)[:, None]
@@ -50,8 +50,8 @@ def attend_to_stack(
     )
 
     def times(subscripts: str, x: jax.Array, stack: jax.Array, start: Any) -> jax.Array:
-        corner = [jnp.uint32(index) for index in (0, 0, layer, start, 0)]
-        part = jax.lax.dynamic_slice(stack, corner, (batch, heads, 1, size, head_dim))[:, :, 0]
+        corner = [jnp.uint32(index) for index in (layer, 0, 0, start, 0)]
+        part = jax.lax.dynamic_slice(stack, corner, (1, batch, heads, size, head_dim))[0]
         part = part.view(query.dtype)
         if reads_in_place:
             operands = (y.astype(query.dtype).astype(jnp.float32) for y in (x, part))

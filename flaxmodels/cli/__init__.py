@@ -7,7 +7,6 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -25,6 +24,7 @@ from flaxmodels.cli import (
     train,
 )
 from flaxmodels.cli.output import printable
+from flaxmodels.user_cache import user_cache
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -70,8 +70,7 @@ def _before_any_command(
 
 def _keep_compilations() -> None:
     """Turns on JAX's persistent cache. JAX reads these on import; the user's own settings win."""
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(caches / "flaxmodels" / "jax"))
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(user_cache() / "jax"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.01")
 
 

@@ -39,9 +39,6 @@ _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "tanh": jnp.tanh,
 }
 
-# Those of published models that compile inside our GPU kernels, which have no erf.
-KERNEL_ACTIVATIONS = ("gelu_pytorch_tanh", "silu")
-
 
 def activate(name: str, x: jax.Array) -> jax.Array:
     """The named activation of `x`, in float32."""

@@ -23,9 +23,18 @@ from flaxmodels.sharding import constrain
 
 EMPTY = -1
 
+# Each row and head writes its tokens at (layer, slot). `vmap` would transpose the store for that.
+_BY_ROW_AND_HEAD = jax.lax.ScatterDimensionNumbers(
+    update_window_dims=(3,),
+    inserted_window_dims=(0, 3),
+    scatter_dims_to_operand_dims=(0, 3),
+    operand_batching_dims=(1, 2),
+    scatter_indices_batching_dims=(0, 2),
+)
+
 
 class Store(NamedTuple):
-    """All layers of one type: [batch, kv_heads, layers, slots, head_dim]. See `_bits`."""
+    """All layers of one type: [layers, batch, kv_heads, slots, head_dim]. See `_bits`."""
 
     keys: jax.Array
     values: jax.Array
@@ -66,7 +75,7 @@ class KVCache:
             reach = config.window(kind)[0]
             slots = capacity if reach is None else min(reach + 1 + spare, capacity)
             layers, heads = config.layer_types.count(kind), config.num_key_value_heads
-            shape = batch, heads, layers, slots, config.head_dim
+            shape = layers, batch, heads, slots, config.head_dim
             stores[kind] = Store(*(_sharded(jnp.zeros(shape, _bits(dtype))) for _ in range(2)))
             columns[kind] = jnp.full((batch, slots), EMPTY, jnp.int32)
         # Two arrays, since one buffer cannot be donated twice.
@@ -133,13 +142,15 @@ class Access:
 
     def written(self, key: jax.Array, value: jax.Array) -> Store:
         """The store with this layer's new keys and values [batch, time, kv_heads, head_dim]."""
+        layer = jnp.broadcast_to(self.layer, self.slots.shape).astype(jnp.int32)
+        places = jnp.stack([layer, self.slots], axis=-1)
 
-        def one_head(stack: jax.Array, new: jax.Array, slots: jax.Array) -> jax.Array:
-            return stack.at[self.layer, slots].set(new, mode="drop", wrap_negative_indices=False)
+        def write(stack: jax.Array, new: jax.Array) -> jax.Array:
+            by_head = jnp.broadcast_to(places[:, :, None], (*new.shape[:3], 2))
+            new = new.view(stack.dtype)
+            return _sharded(jax.lax.scatter(stack, by_head, new, _BY_ROW_AND_HEAD, mode="drop"))
 
-        write = jax.vmap(jax.vmap(one_head, in_axes=(0, 1, None)))
-        pairs = zip(self.store, (key, value), strict=True)
-        return Store(*(_sharded(write(old, new.view(old.dtype), self.slots)) for old, new in pairs))
+        return Store(*map(write, self.store, (key, value)))
 
     def with_past(
         self, key: jax.Array, value: jax.Array
@@ -148,7 +159,7 @@ class Access:
         if self.before is None:
             return key, value, {}
         key, value = (
-            jnp.concatenate([old[:, :, self.layer].view(new.dtype).swapaxes(1, 2), new], axis=1)
+            jnp.concatenate([old[self.layer].view(new.dtype).swapaxes(1, 2), new], axis=1)
             for old, new in zip(self.store, (key, value), strict=True)
         )
         tokens = {
@@ -175,9 +186,9 @@ def check_cache(cache: object, config: ModelConfig, dtype: DTypeLike, batch: int
         raise UserError(f"past_key_values must be a KVCache, not {type(cache).__name__}.")
     if len(cache.lengths) != batch:
         raise UserError(f"past_key_values has {len(cache.lengths)} rows, and the input {batch}.")
-    found = {kind: (*x.shape[1:3], x.shape[4]) for kind, (x, _) in cache.stores.items()}
+    found = {kind: x.shape[::2] for kind, (x, _) in cache.stores.items()}
     types, heads = config.layer_types, config.num_key_value_heads
-    wanted = {kind: (heads, types.count(kind), config.head_dim) for kind in types}
+    wanted = {kind: (types.count(kind), heads, config.head_dim) for kind in types}
     if (found, cache.dtype) != (wanted, jnp.dtype(dtype).name):
         raise UserError("past_key_values comes from a model of another shape or dtype.")
 
@@ -221,4 +232,4 @@ def _bits(dtype: DTypeLike) -> DTypeLike:
 
 
 def _sharded(stack: jax.Array) -> jax.Array:
-    return constrain(stack, "batch", "heads", None, None, None)
+    return constrain(stack, None, "batch", "heads", None, None)

@@ -31,11 +31,6 @@ class Context:
     output_attentions: bool = struct.field(pytree_node=False)
     cache: Access | None = None
 
-    @property
-    def allows_kernels(self) -> bool:
-        """The attention back end decides on our GPU kernels for the other parts too."""
-        return self.backend in ("gpu", "hopper")
-
     def record(self, hidden_state: jax.Array, of_attention: Record) -> Record:
         """The layer's record, from its output and the record of its attention."""
         kept = hidden_state if self.output_hidden_states else None

@@ -26,6 +26,15 @@ def contract(
     return matmul(functools.partial(jnp.tensordot, axes=axes), x, weights, dtype, output_dtype)
 
 
+def residual_dtype(dtype: DTypeLike) -> DTypeLike:
+    """Returns what a projection should write if its result is added to the residual stream.
+
+    In float32, a GPU's matmul adds the stream as it writes. Partial sums that have to cross
+    devices first stay in `dtype`, which halves that traffic.
+    """
+    return dtype if jax.sharding.get_abstract_mesh().shape.get("tensor", 1) > 1 else jnp.float32
+
+
 def _matrix(module: nn.Module, name: str, init: Callable[..., jax.Array], shape: tuple) -> Any:
     """The parameter `name`, which may be an `Operator`, whose leaves linen cannot check."""
     stored: Any = module.get_variable("params", name)

@@ -8,10 +8,10 @@ from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
 from flaxmodels.configs import ModelConfig
-from flaxmodels.layers.activations import KERNEL_ACTIVATIONS, activate
+from flaxmodels.layers import fused
+from flaxmodels.layers.activations import activate
 from flaxmodels.layers.context import Context
 from flaxmodels.layers.linear import Dense
-from flaxmodels.layers.paired import Finish, project_pair
 from flaxmodels.sharding import constrain
 
 
@@ -24,6 +24,7 @@ class GatedMLP(nn.Module):
     output_init: Initializer
     activation: str
     dropout_rate: float = 0.0
+    output_dtype: DTypeLike | None = None
 
     @nn.compact
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
@@ -32,12 +33,23 @@ class GatedMLP(nn.Module):
             dense((self.config.intermediate_size,), kernel_init=self.input_init, name=name)
             for name in ("gate_proj", "up_proj")
         )
-        (hidden,) = project_pair(
-            x,
-            (gate_proj, up_proj),
-            Finish(lambda gate, up: [activate(self.activation, gate) * up], is_linear=False),
-            may_fuse=context.allows_kernels and self.activation in KERNEL_ACTIVATIONS,
+        down_proj = dense(
+            x.shape[-1:],
+            kernel_init=self.output_init,
+            output_dtype=self.output_dtype,
+            name="down_proj",
         )
+
+        if context.deterministic or not self.dropout_rate:
+            output = fused.gated_mlp(x, self.activation, (gate_proj, up_proj, down_proj), context)
+            if output is not None:
+                return output
+        hidden = _gated(self.activation, gate_proj(x), up_proj(x))
         hidden = constrain(hidden, "batch", "time", "mlp")
-        hidden = nn.Dropout(self.dropout_rate)(hidden, context.deterministic)
-        return dense(x.shape[-1:], kernel_init=self.output_init, name="down_proj")(hidden)
+        return down_proj(nn.Dropout(self.dropout_rate)(hidden, context.deterministic))
+
+
+# Only the products are kept for the backward pass, not their float32 successors.
+@functools.partial(jax.checkpoint, prevent_cse=False, static_argnums=0)
+def _gated(activation: str, gate: jax.Array, up: jax.Array) -> jax.Array:
+    return (activate(activation, gate) * up).astype(up.dtype)

@@ -65,10 +65,16 @@ def rotation(
 
 
 def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-    """Turns [..., head_dim] by tables [..., head_dim / 2]."""
+    """Rotates [..., head_dim] by tables [..., head_dim / 2]."""
     half = x.shape[-1] // 2
     first, second = x[..., :half], x[..., half:]
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+def apply_rope(x: jax.Array, tables: Rotation) -> jax.Array:
+    """Rotates each head of `x` [batch, time, heads, head_dim], in float32."""
+    cos, sin = (table[:, :, None] for table in tables)
+    return rotate(x.astype(jnp.float32), cos, sin).astype(x.dtype)
 
 
 # The kinds that stretch an original context, and make up for it with a gain on the tables.

@@ -10,13 +10,11 @@ from jax.typing import DTypeLike
 
 from flaxmodels.attention import attention, attention_weights
 from flaxmodels.configs import ModelConfig
+from flaxmodels.layers import fused
 from flaxmodels.layers.context import Context, Record
 from flaxmodels.layers.linear import Dense
-from flaxmodels.layers.paired import Finish, project_pair
-from flaxmodels.layers.rope import rotate
+from flaxmodels.layers.rope import apply_rope
 from flaxmodels.sharding import constrain
-
-_ROTATE_BOTH = Finish(lambda q, k, cos, sin: [rotate(x, cos, sin) for x in (q, k)], is_linear=True)
 
 
 class SelfAttention(nn.Module):
@@ -26,6 +24,7 @@ class SelfAttention(nn.Module):
     dtype: DTypeLike
     input_init: Initializer
     output_init: Initializer
+    output_dtype: DTypeLike | None = None
 
     @nn.compact
     def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, Record]:
@@ -40,11 +39,12 @@ class SelfAttention(nn.Module):
                 ("v_proj", config.num_key_value_heads),
             ]
         )
-        turned = project_pair(
-            x, (q_proj, k_proj), _ROTATE_BOTH, context.rotation, may_fuse=context.allows_kernels
+        query, key = fused.rotated_projections(x, q_proj, k_proj, context) or (
+            apply_rope(q_proj(x), context.rotation),
+            apply_rope(k_proj(x), context.rotation),
         )
         query, key, value = (
-            constrain(y, "batch", "time", "heads", "head_dim") for y in (*turned, v_proj(x))
+            constrain(y, "batch", "time", "heads", "head_dim") for y in (query, key, v_proj(x))
         )
 
         options: dict[str, Any] = {
@@ -56,11 +56,17 @@ class SelfAttention(nn.Module):
         if config.attention_dropout and not context.deterministic:
             options["dropout_rate"] = config.attention_dropout
             options["dropout_rng"] = self.make_rng("dropout")
-        mixed, record = _attend(query, key, value, context, options)
-        mixed = constrain(mixed, "batch", "time", "heads", "head_dim")
+        attended, record = _attend(query, key, value, context, options)
+        attended = constrain(attended, "batch", "time", "heads", "head_dim")
 
-        o_proj = dense(x.shape[-1:], kernel_init=self.output_init, input_axes=2, name="o_proj")
-        return o_proj(mixed), record
+        o_proj = dense(
+            x.shape[-1:],
+            kernel_init=self.output_init,
+            input_axes=2,
+            output_dtype=self.output_dtype,
+            name="o_proj",
+        )
+        return o_proj(attended), record
 
 
 def _attend(
@@ -77,6 +83,6 @@ def _attend(
         options = options | tokens
         # No kernel takes a cache's positions, so a model that names one would be refused.
         backend = "xla" if tokens and backend != "reference" else backend
-    mixed = attention(query, key, value, backend=backend, **options)
+    attended = attention(query, key, value, backend=backend, **options)
     weights = attention_weights(query, key, **options) if context.output_attentions else None
-    return mixed, Record(attention=weights, store=store)
+    return attended, Record(attention=weights, store=store)

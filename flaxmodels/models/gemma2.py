@@ -29,11 +29,10 @@ class Gemma2Layer(nn.Module):
         attention = SelfAttention(config, self.dtype, init, init, name="attention")
         mlp = GatedMLP(config, self.dtype, init, init, config.hidden_activation, name="mlp")
 
-        x, normed = norm(self.dtype, name="attention_norm").on_stream(x, None, context)
-        mixed, record = attention(normed, context)
-        mixed = norm(jnp.float32, name="post_attention_norm")(mixed)
-        x, normed = norm(self.dtype, name="mlp_norm").on_stream(x, mixed, context)
-        x += norm(jnp.float32, name="post_mlp_norm")(mlp(normed, context))
+        attended, record = attention(norm(self.dtype, name="attention_norm")(x, context), context)
+        x += norm(jnp.float32, name="post_attention_norm")(attended)
+        transformed = mlp(norm(self.dtype, name="mlp_norm")(x, context), context)
+        x += norm(jnp.float32, name="post_mlp_norm")(transformed)
         return x, context.record(x, record)
 
 

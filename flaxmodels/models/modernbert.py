@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from flaxmodels.configs import ModernBertConfig
 from flaxmodels.layers.activations import activate
 from flaxmodels.layers.context import Context, Record
-from flaxmodels.layers.linear import Decoder, Dense, Embed
+from flaxmodels.layers.linear import Decoder, Dense, Embed, residual_dtype
 from flaxmodels.layers.mlp import GatedMLP
 from flaxmodels.layers.norm import Norm
 from flaxmodels.layers.self_attention import SelfAttention
@@ -44,16 +44,15 @@ class ModernBertLayer(nn.Module):
     def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, Record]:
         config = self.config
         shared = config, self.dtype, _init(config, config.initializer_range), _output_init(config)
-        attention = SelfAttention(*shared, name="attention")
-        mlp = GatedMLP(*shared, config.hidden_activation, config.mlp_dropout, name="mlp")
+        norm, wide = functools.partial(_norm, config, self.dtype), residual_dtype(self.dtype)
+        attention = SelfAttention(*shared, wide, name="attention")
+        mlp = GatedMLP(*shared, config.hidden_activation, config.mlp_dropout, wide, name="mlp")
 
-        normed = x  # The first layer's input has just been through the embeddings' norm.
-        if not self.is_first:
-            x, normed = _norm(config, self.dtype, name="attention_norm").on_stream(x, None, context)
-        mixed, record = attention(normed, context)
-        mixed = nn.Dropout(config.attention_dropout)(mixed, context.deterministic)
-        x, normed = _norm(config, self.dtype, name="mlp_norm").on_stream(x, mixed, context)
-        x += mlp(normed, context)
+        # The first layer's input has just been through the embeddings' norm.
+        normed = x if self.is_first else norm(name="attention_norm")(x, context)
+        attended, record = attention(normed, context)
+        x += nn.Dropout(config.attention_dropout)(attended, context.deterministic)
+        x += mlp(norm(name="mlp_norm")(x, context), context)
         return x, context.record(x, record)
 
 

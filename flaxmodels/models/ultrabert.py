@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from flaxmodels.configs import UltrabertConfig
 from flaxmodels.layers.activations import activate
 from flaxmodels.layers.context import Context, Record
-from flaxmodels.layers.linear import Decoder, Dense, Embed
+from flaxmodels.layers.linear import Decoder, Dense, Embed, residual_dtype
 from flaxmodels.layers.mlp import GatedMLP
 from flaxmodels.layers.norm import Norm
 from flaxmodels.layers.self_attention import SelfAttention
@@ -32,13 +32,13 @@ class UltrabertLayer(nn.Module):
     def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, Record]:
         config, init = self.config, _init(self.config)
         norm = functools.partial(Norm, config.rms_norm_eps, self.dtype)
-        attention = SelfAttention(config, self.dtype, init, init, name="attention")
-        mlp = GatedMLP(config, self.dtype, init, init, config.hidden_act, name="mlp")
+        shared, wide = (config, self.dtype, init, init), residual_dtype(self.dtype)
+        attention = SelfAttention(*shared, output_dtype=wide, name="attention")
+        mlp = GatedMLP(*shared, config.hidden_act, output_dtype=wide, name="mlp")
 
-        x, normed = norm(name="attention_norm").on_stream(x, None, context)
-        mixed, record = attention(normed, context)
-        x, normed = norm(name="mlp_norm").on_stream(x, mixed, context)
-        x += mlp(normed, context)
+        attended, record = attention(norm(name="attention_norm")(x, context), context)
+        x += attended
+        x += mlp(norm(name="mlp_norm")(x, context), context)
         return x, context.record(x, record)
 
 

@@ -6,16 +6,23 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 import jax
-import numpy as np
-from jax.sharding import AbstractDevice, SingleDeviceSharding
+from jax.sharding import AbstractDevice
 
+from flaxmodels.ops import tpu
 from flaxmodels.ops.device import cpu_has, local_device
 
 logger = logging.getLogger(__name__)
 
-Job = Literal["inference", "training", "initialization"]
+Job = Literal["inference", "training", "initialization", "check"]
 Options = Mapping[str, bool | int | str]
 
+_GPU: Options = {
+    # Only cuBLAS always adds the residual stream, or a gradient, as it writes a product. It also
+    # reads a layer's weights and keys in their stack, where Triton's matmul is given a copy.
+    "xla_gpu_enable_triton_gemm": False,
+    # Merging two products with a common operand first copies their other operands together.
+    "xla_gpu_dot_merger_threshold_mb": 0,
+}
 _OPTIONS: dict[tuple[str, Job], Options] = {
     ("cpu", "inference"): {
         # A layer's matrix is copied out of its stack before use. This schedule copies each one last
@@ -27,14 +34,11 @@ _OPTIONS: dict[tuple[str, Job], Options] = {
     },
     # Optimizing the random draws would take a CPU as long as compiling the step.
     ("cpu", "initialization"): {"xla_backend_optimization_level": 1},
-    ("gpu", "training"): {
-        # Only cuBLAS adds a product into a gradient as it writes it.
-        "xla_gpu_enable_triton_gemm": False,
-        # Merging the products for two weights' gradients first copies their activations together.
-        "xla_gpu_dot_merger_threshold_mb": 0,
-        # This runs a kernel twice if its result is both used and kept for the backward pass.
-        "xla_gpu_enable_dynamic_slice_fusion": False,
-    },
+    ("gpu", "inference"): _GPU,
+    # The check of the kernels times nothing, so the compiler need not search for fast matmuls.
+    ("gpu", "check"): {**_GPU, "xla_gpu_autotune_level": 0},
+    # Slice fusion runs a kernel twice if its result is both used and kept for the backward pass.
+    ("gpu", "training"): {**_GPU, "xla_gpu_enable_dynamic_slice_fusion": False},
 }
 # XLA's older matmul library is the faster one on x86 in float32.
 _WITHOUT_BFLOAT16: Options = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
@@ -53,7 +57,7 @@ def options(job: Job, target: AbstractDevice | None, more: Options | None = None
     wanted = dict(_OPTIONS.get((target.platform, job), {}))
     if target.platform == "cpu" and cpu_has("avx2") and not cpu_has("bf16"):
         wanted |= _WITHOUT_BFLOAT16
-    wanted |= more or {}
+    wanted |= tpu.compiler_options(job, target) | dict(more or {})
     # All of XLA's back ends know the GPU's options, but only a TPU knows its own.
     device = local_device(target) or jax.local_devices()[0]
     return dict(_accepted(tuple(wanted.items()), device))
@@ -63,10 +67,9 @@ def options(job: Job, target: AbstractDevice | None, more: Options | None = None
 def _accepted(wanted: tuple[tuple[str, bool | int | str], ...], device: jax.Device) -> Options:
     if not wanted:
         return {}
-    scalar = jax.ShapeDtypeStruct((), np.float32, sharding=SingleDeviceSharding(device))
     try:
-        with jax.core.eval_context(), jax.set_mesh(None):
-            jax.jit(jax.lax.neg).lower(scalar).compile(dict(wanted))
+        with jax.core.eval_context(), jax.set_mesh(None), jax.default_device(device):
+            jax.jit(jax.lax.neg).lower(1.0).compile(dict(wanted))
     except jax.errors.JaxRuntimeError as error:
         if len(wanted) > 1:
             return {name: value for name, value in wanted if _accepted(((name, value),), device)}

@@ -12,6 +12,9 @@ from jax.typing import DTypeLike
 from flaxmodels.ops import cpu_matmul
 from flaxmodels.ops.device import cpu_has, target_device
 
+# The name under which a kernel offers its products to a remat policy, as a matmul's would be.
+FUSED_PRODUCTS = "fused_products"
+
 # On a CPU, a product of more rows than this pays for a copy of its weights.
 _THIN_ROWS = 128
 # Smaller matrices cost nothing to copy.
@@ -51,7 +54,21 @@ def matmul(
         written = jnp.float32
         if x.dtype != jnp.bfloat16 or not cpu_has("bf16"):
             x, y = x.astype(jnp.float32), y.astype(jnp.float32)
+    elif x.dtype == jnp.bfloat16 and jnp.dtype(written) == jnp.float32:
+        return _widening(product, x, y)
     return product(x, y, precision=precision, preferred_element_type=written).astype(output_dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _widening(product: Callable[..., jax.Array], x: jax.Array, y: jax.Array) -> jax.Array:
+    """Writes float32. Left to JAX, the backward pass would then multiply in float32 too."""
+    return product(x, y, preferred_element_type=jnp.float32)
+
+
+@_widening.defjvp
+def _widening_jvp(product: Callable[..., jax.Array], primals: tuple, tangents: tuple) -> tuple:
+    _, tangent = jax.jvp(product, primals, tangents)
+    return _widening(product, *primals), tangent.astype(jnp.float32)
 
 
 def project(
@@ -72,12 +89,10 @@ def project(
     matrix = weights if is_table else weights.reshape(inputs, -1)
     product = functools.partial(jnp.tensordot, axes=(-1, int(is_table)))
     rows, outputs = math.prod(batch), matrix.size // inputs
-    has_flat_output = not is_table and weights.shape[-1] == outputs
-    if rows == 1 and has_flat_output and target_device().platform == "gpu":
-        # A sum reads a layer's weights in their stack, where a matmul is given a copy. With heads
-        # in its output, though, the compiler transposes the whole stack.
-        left, right = (y.astype(dtype).astype(jnp.float32) for y in (x.reshape(inputs, 1), matrix))
-        return (left * right).sum(axis=0).reshape(*batch, outputs).astype(output_dtype)
+    if rows == 1 and target_device().platform == "gpu":
+        # For one row the compiler writes a sum of its own, and transposes the whole stack for it.
+        padded = jnp.pad(x.reshape(1, inputs), [(0, 7), (0, 0)])
+        return matmul(product, padded, matrix, dtype, output_dtype)[0].reshape(*batch, outputs)
     if not cpu_matmul.applies():
         return matmul(product, x, matrix, dtype, output_dtype)
     # With a batch axis, the backward pass would transpose the activations in memory.

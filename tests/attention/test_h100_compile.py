@@ -14,6 +14,7 @@ from flaxmodels.configs import ModernBertConfig, UltrabertConfig
 from flaxmodels.configs.run_files import load_run_config
 from flaxmodels.sharding import make_mesh
 from flaxmodels.train.step import TrainStep
+from tests.attention.test_whole_models import KERNELS
 from tests.h100 import absent_h100s
 
 pytestmark = pytest.mark.slow
@@ -80,16 +81,19 @@ def test_inference_has_no_spills(compile_without_spills, config):
     assert compile_without_spills(lowered)[1] == {
         "attention_forward",
         "norm_forward",
-        "paired_matmul",
+        "rope_matmul",
+        "gate_matmul",
     }
 
 
 @pytest.mark.parametrize(("preset", "rows"), [("ultrabert-150m", 80), ("ultrabert-150m-32k", 8)])
 def test_a_training_step_compiles_for_8_h100s(compile_without_spills, preset, rows):
-    config = load_run_config(preset, [f"batch_size={rows}", "accumulation=1", "attention=gpu"])
+    config = load_run_config(
+        preset, [f"batch_size={rows}", "accumulation=1", "attention=gpu", "unroll=false"]
+    )
     step = TrainStep(config, make_mesh(fsdp=8, devices=absent_h100s(8)))
     program, kernels = compile_without_spills(step.lower())
-    assert kernels >= ATTENTION_KERNELS
+    assert kernels == set(KERNELS)
     memory = program.memory_analysis()
     assert memory.temp_size_in_bytes + memory.argument_size_in_bytes < 75 * 2**30
     # The kernels work on a device's own rows, which they would not if the batch were gathered.

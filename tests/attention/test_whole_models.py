@@ -7,6 +7,11 @@ import pytest
 from tests.helpers import VOCAB_SIZE, tiny_model
 from tests.hopper import hopper_kernels
 
+KERNELS = [
+    *(f"attention_{name}" for name in ("forward", "d_query", "d_key_value")),
+    *("norm_forward", "norm_backward", "rope_matmul", "rope_backward"),
+    *("gate_matmul", "gate_backward_matmul"),
+]
 INTERPRETED = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
 FULL_WIDTH = {"hidden_size": 768, "intermediate_size": 1024, "num_hidden_layers": 4}
 
@@ -35,7 +40,7 @@ def check(family, shape, packed, **settings):
 
     with hopper_kernels():
         found, program = run("bfloat16", "hopper")
-    for kernel in ("attention_forward", "paired_matmul", "norm_forward", "norm_backward"):
+    for kernel in KERNELS:
         assert kernel in program
 
     def compare(path, found, portable, expected):

@@ -83,7 +83,7 @@ def test_a_past_of_none_starts_a_cache_and_says_so(m, theirs, caplog):
     assert_close(output.attentions[2], expected.attentions[2])
 
 
-def test_the_sums_that_a_gpu_decodes_with_equal_the_matmuls(m, monkeypatch):
+def test_a_gpus_padded_row_decodes_alike(m, monkeypatch):
     cache = cached(m.model, m.params, IDS[:1, :20]).past_key_values
     expected = cached(m.model, m.params, IDS[:1, :1], None, cache).logits
     monkeypatch.setattr(
@@ -97,10 +97,10 @@ def test_the_sums_that_a_gpu_decodes_with_equal_the_matmuls(m, monkeypatch):
 def test_a_step_sweeps_just_the_filled_slots(filled):
     rng = np.random.default_rng(filled)
     query = rng.standard_normal((2, 1, 4, 8), np.float32)
-    keys, values = rng.standard_normal((2, 2, 2, 3, 300, 8), np.float32)
+    keys, values = rng.standard_normal((2, 3, 2, 2, 300, 8), np.float32)
     options = {"key_segment_ids": np.arange(300) < np.array([[filled], [0]]), "soft_cap": 2.0}
     step = jax.jit(attend_to_stack, static_argnames="soft_cap")
     plain = jax.jit(attention, static_argnames=("soft_cap", "backend"))
-    layer = (x[:, :, 1].swapaxes(1, 2) for x in (keys, values))
+    layer = (x[1].swapaxes(1, 2) for x in (keys, values))
     expected = plain(query, *layer, **options, backend="reference")
     assert_close(step(query, keys, values, 1, filled, **options), expected)

@@ -47,7 +47,9 @@ def test_27b_generates_at_full_context(cards, quantize, batch):
     model = fm.Gemma2ForCausalLM(GEMMA_27B, jnp.bfloat16)
     params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, model.dtype), param_shapes(model))
     params = abstract_params(params, "causal-lm", quantize) if quantize else params
-    whole, by_heads = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in ([], [None, "tensor"]))
+    whole, by_heads = (
+        NamedSharding(mesh, PartitionSpec(*axes)) for axes in ([], [None, None, "tensor"])
+    )
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         cache = jax.eval_shape(lambda: fm.KVCache.empty(GEMMA_27B, model.dtype, batch, CONTEXT))
     cache_shardings = jax.tree.map(lambda x: by_heads if x.ndim == 5 else whole, cache)

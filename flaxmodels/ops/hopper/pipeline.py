@@ -23,7 +23,8 @@ STRIP = 64  # The rows of one tensor-core instruction, and so of one computing w
 # Registers for each thread that computes and that loads, by the number of computing warpgroups.
 _REGISTERS = {2: (240, 24), 3: (160, 32)}
 
-# Our own barriers order every access to shared memory, and no sum crosses warps.
+# No sum crosses warps, and our own barriers order every access to shared memory: `finish_reading`
+# stands between each read into registers and whatever writes the buffer next.
 COMPILER_PARAMS = plgpu.CompilerParams(
     approx_math=True, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
 )
@@ -169,6 +170,15 @@ def read(ref: Ref, layout: Any, *, from_shared: bool = False) -> jax.Array:
     """Brings global or shared memory to registers."""
     # jax 0.10, which mypy sees and which cannot run the kernels, wants an index too.
     return plgpu.load(ref, layout=layout, optimized=from_shared)  # type: ignore[call-arg]
+
+
+def finish_reading() -> None:
+    """Orders reads of shared memory into registers before any later write to it.
+
+    An arrival at a barrier is not enough, since the copy engine sees memory through another proxy.
+    The tensor cores share that proxy, so buffers that only they read are spared this fence.
+    """
+    plgpu.commit_smem()
 
 
 def store(result: jax.Array, buffer: Ref, target: Ref) -> None:

@@ -18,7 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from flaxmodels.ops.hopper.attention.sweep import Fold, Operands, Step
-from flaxmodels.ops.hopper.pipeline import STRIP, Ref, read
+from flaxmodels.ops.hopper.pipeline import STRIP, Ref, finish_reading, read
 from flaxmodels.ops.mask import Window
 
 ROWS, COLUMNS = 0, 1
@@ -132,6 +132,7 @@ def backward(
         deltas["delta"] = (rows["output"][...].astype(jnp.float32) * rows["partner"][...]).sum(
             COLUMNS
         )
+        finish_reading()
 
     def accumulate(step: Step, gradients: list[jax.Array]) -> list[jax.Array]:
         columns = step.acquire(0)

@@ -50,7 +50,11 @@ class Step(NamedTuple):
         return self.rings[group].acquire(self.filling)
 
     def release(self, group: int) -> None:
-        self.rings[group].release(self.filling)
+        ring = self.rings[group]
+        # Vectors are read into registers, and matrices by the tensor cores.
+        if any(buffer.ndim == 2 for buffer in ring.buffers.values()):
+            pipeline.finish_reading()
+        ring.release(self.filling)
 
 
 Fold = Callable[[Callable[[Step, Carry], Carry], Carry], Carry]
@@ -158,6 +162,7 @@ def sweep(
         arrays = {name: _fetch(own_part(ref)) for name, ref in rows.items() if ref.ndim == 3}
         for ring in rings["passing"]:
             arrays |= {name: ref[...] for name, ref in ring.acquire(tile.tiles_before).items()}
+            pipeline.finish_reading()
             ring.release(tile.tiles_before)
         buffers = row_ring.acquire(tile.tiles_before)
         exits = iter(buffers.values())

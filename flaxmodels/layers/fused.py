@@ -1,0 +1,84 @@
+"""The one optional branch of each sublayer: the same maths in fewer passes, on a Hopper GPU.
+
+Each function returns None where its kernel does not apply, and the layer then runs its plain form.
+After changing a layer's maths, delete its branch, which knows only the maths that it came with.
+"""
+
+from collections.abc import Sequence
+from types import ModuleType
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from flaxmodels.layers.context import Context
+from flaxmodels.layers.linear import Dense
+from flaxmodels.layers.rope import rotate
+from flaxmodels.ops import hopper
+from flaxmodels.ops.norm import Normalisation
+from flaxmodels.ops.per_device import mesh_of
+from flaxmodels.ops.trust import is_trusted
+
+
+def norm(
+    module: nn.Module, normalise: Normalisation, x: jax.Array, scale: jax.Array, context: Context
+) -> jax.Array | None:
+    """Returns the scaled norm of the float32 residual stream `x`, in bfloat16."""
+    if (ops := _kernels(module, x, context)) and ops.norm_fits(x) and _is_allowed(x, context):
+        return ops.norm(normalise, x, scale)
+    return None
+
+
+def rotated_projections(
+    x: jax.Array, q_proj: Dense, k_proj: Dense, context: Context
+) -> Sequence[jax.Array] | None:
+    """Returns the queries and the keys, with RoPE applied."""
+    ops, weights = _kernels(q_proj, x, context), _weights(q_proj, k_proj)
+    if ops and weights and ops.projections_fit(x, weights) and _is_allowed(x, context):
+        x, weights = _in_bfloat16(x, weights)
+        return ops.rotated_projections(rotate, x, weights, list(context.rotation))
+    return None
+
+
+def gated_mlp(
+    x: jax.Array, activation: str, projections: Sequence[Dense], context: Context
+) -> jax.Array | None:
+    """Returns the output of the MLP whose `projections` are gate, up and down."""
+    down_proj = projections[-1]
+    ops, weights = _kernels(down_proj, x, context), _weights(*projections)
+    if ops and weights and ops.mlp_fits(activation, x, weights) and _is_allowed(x, context):
+        output_dtype = jnp.dtype(down_proj.output_dtype or down_proj.dtype)
+        return ops.gated_mlp(activation, output_dtype, *_in_bfloat16(x, weights))
+    return None
+
+
+def _kernels(module: nn.Module, x: jax.Array, context: Context) -> ModuleType | None:
+    """The kernels need a Hopper GPU, weights that exist, and each token whole on one device."""
+    if (
+        context.backend not in ("auto", "gpu", "hopper")
+        or module.dtype != jnp.dtype(jnp.bfloat16)
+        or hopper.unavailable(module.dtype)
+        or module.is_initializing()
+        or mesh_of(x).shape.get("tensor", 1) > 1
+    ):
+        return None
+    # Importing Mosaic GPU takes time that other platforms should not spend.
+    from flaxmodels.ops.hopper import layers
+
+    return layers
+
+
+def _is_allowed(x: jax.Array, context: Context) -> bool:
+    """This comes last, since its first answer takes a check of the kernels."""
+    return context.backend != "auto" or is_trusted("fused", mesh_of(x))
+
+
+def _weights(*projections: Dense) -> list[jax.Array]:
+    """Returns the projections' kernels, or none if any has a bias, LoRA or quantization."""
+    if any(dense.use_bias or dense.has_operator() for dense in projections):
+        return []
+    return [dense.get_variable("params", "kernel") for dense in projections]
+
+
+def _in_bfloat16(*arrays: jax.Array | list[jax.Array]) -> tuple:
+    return jax.tree.map(lambda x: x.astype(jnp.bfloat16), arrays)
