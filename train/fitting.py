@@ -41,7 +41,7 @@ def usable_bytes(mesh: Mesh | AbstractMesh) -> int:
         return 0
     device = local_device(target) if isinstance(mesh, Mesh) else None
     if device and (limit := (device.memory_stats() or {}).get("bytes_limit")):
-        if not mesh.is_multi_process:  # type: ignore[union-attr]
+        if not mesh.is_multi_process:
             return limit
         # Hosts that chose differently would run different programs. MiB fit in 32 bits.
         return int(multihost_utils.process_allgather(np.int32(limit >> 20)).min()) << 20

@@ -68,6 +68,9 @@ def test_each_tables_gradient_crosses_once_as_shards(
     # The sum is scattered over fsdp, and then only a device's shard crosses the replicas.
     expected = [("all-reduce", shard, in_loop), ("reduce-scatter", shard, in_loop)]
     assert table_traffic(program) == sorted(tables * expected)
+    # Only tables are gathered along the vocabulary, and never another device's logits.
+    gathered = re.findall(r"= \w+\[([\d,]+)\]\S* all-gather\(", program.as_text())
+    assert {x for x in gathered if str(VOCABULARY) in x.split(",")} == {f"{VOCABULARY},{WIDTH}"}
 
     _, alone = first_step(config, make_mesh(devices=jax.devices()[:1]))
     for ours, theirs in zip(*map(jax.tree.leaves, (moments, alone)), strict=True):

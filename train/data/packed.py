@@ -109,8 +109,8 @@ class PackedBatches:
         return self._layout.abstract(empty)
 
     def _collator(self, source: int, length: int) -> functools.partial[dict[str, np.ndarray]]:
-        shape = {"rows": self._rows, "length": length, "texts": self._texts}
-        return functools.partial(collate, like=self._sources[source][0], **shape)
+        like, texts = self._sources[source][0], self._texts
+        return functools.partial(collate, like=like, rows=self._rows, length=length, texts=texts)
 
     def _make_epoch(self, source: int, epoch: int) -> np.ndarray:
         seed = None if self._seed is None else (self._seed, source, epoch)

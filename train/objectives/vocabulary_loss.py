@@ -125,13 +125,13 @@ label_log_probs.defvjp(lambda *inputs: (label_log_probs(*inputs), inputs), _weig
 def chunking(targets: int, vocab_size: int, dtype: DTypeLike, models: int = 1) -> tuple[int, int]:
     """Returns into how many chunks a group's targets go, and how many each holds."""
     chunks = -(-targets // max(CHUNK_LOGITS // (models * vocab_size), 1))
-    device, mesh = target_device(), jax.sharding.get_abstract_mesh()
+    device = target_device()
     if device.platform != "cpu":
         # An accelerator that we do not know is taken for our smallest.
         chip = known_chip(device.device_kind) or CHIPS["v5e"]
         # A chunk reads and writes the table's gradient: 8 bytes an entry, for 2 FLOPs a target.
         least = math.ceil(4 * chip.flops / chip.bandwidth)
-        target_bytes = vocab_size * logit_bytes(dtype, models) / mesh.shape.get("tensor", 1)
+        target_bytes = vocab_size * logit_bytes(dtype, models) / _vocabulary_shards()
         most = max(int(_CHUNK_MEMORY_SHARE * chip.memory_bytes / target_bytes), 1)
         chunks = min(chunks, max(targets // least, -(-targets // most)))
     return chunks, -(-targets // (8 * chunks)) * 8
@@ -166,13 +166,17 @@ class _Chunks:
     def score(self, hidden: list[jax.Array], labels: jax.Array) -> tuple[Losses, jax.Array]:
         """Each target's losses, and the gradient of its total for the uncapped logits."""
         logits, *taught = map(_logits, self._models, hidden)
-        shifted = logits - logits.max(axis=-1, keepdims=True)
+        largest = logits.max(axis=-1)
+        shifted = logits - largest[..., None]
         log_sum = jnp.log(jnp.exp(shifted).sum(axis=-1))
         log_probs = shifted - log_sum[..., None]
-        # A comparison, unlike a gather, needs no other device's part of the vocabulary.
         is_label = labels[..., None] == jnp.arange(logits.shape[-1])
-        # Picked from `shifted`, the label's logit comes from the same pass as the sum does.
-        total = cross_entropy = log_sum - jnp.where(is_label, shifted, 0).sum(axis=-1)
+        if _vocabulary_shards() == 1:
+            picked = jnp.take_along_axis(logits, labels[..., None], -1, mode="clip")[..., 0]
+        else:
+            # This reads every logit, but needs no other device's part of the vocabulary.
+            picked = jnp.where(is_label, logits, 0).sum(axis=-1)
+        total = cross_entropy = log_sum - (picked - largest)
         divergence = jnp.zeros_like(total)
         d_logits = jnp.exp(log_probs) - is_label
         if self._lesson:
@@ -224,6 +228,10 @@ def _logits(model: Prediction, hidden: jax.Array) -> jax.Array:
     logits = contract(hidden, model.decoder["embedding"], (-1, 1), model.dtype, jnp.float32)
     logits = constrain(logits + model.decoder.get("bias", 0.0), "batch", None, "vocab")
     return model.soft_cap * jnp.tanh(logits / model.soft_cap) if model.soft_cap else logits
+
+
+def _vocabulary_shards() -> int:
+    return jax.sharding.get_abstract_mesh().shape.get("tensor", 1)
 
 
 def _blend(own: jax.Array, taught: jax.Array, share: float) -> jax.Array:
