@@ -54,8 +54,8 @@ class WorkList:
 
         # The window alone bounds the work, and a loop of known length never waits for the host.
         window = tiles.window_ranges(spec, tiling, length, self.key_length)
-        starts, stops = (np.tile(x, batch) for x in window)
-        counts = np.ones_like(starts) if self.has_one_chunk else count(starts, stops)
+        starts: Any = np.tile(window[0], batch)
+        counts = np.ones_like(starts) if self.has_one_chunk else np.tile(count(*window), batch)
         most = max(int(counts.sum()), 1)
         self.steps: Any = math.ceil(most / tiling.lanes)
         self.lanes = math.ceil(most / self.steps)
@@ -103,10 +103,12 @@ class Lanes:
             peak = _take(peaks, pairs.tile)
             weights = jnp.exp(chunk.scores - peak)
             fade = jnp.exp(_take(softmax.peak, pairs.tile) - peak)
-            is_first = jnp.diff(pairs.tile, prepend=-1) > 0
+            # A tile's first lane fades its old sums, and the others aim beyond the last tile.
+            beyond = len(peaks) + 1 + jnp.arange(len(peak))
+            once = jnp.where(jnp.diff(pairs.tile, prepend=-1) > 0, pairs.tile, beyond)
 
             def added(sums: jax.Array, part: jax.Array) -> jax.Array:
-                faded = sums.at[jnp.where(is_first, pairs.tile, len(sums))].multiply(fade)
+                faded = sums.at[once].multiply(fade, unique_indices=True)
                 return faded.at[pairs.tile].add(part)
 
             mixed = added(softmax.mixed, chunk.mix(self._read_keys(value, pairs), weights))

@@ -1,5 +1,6 @@
 """The xla back end's loops for a CPU: one tile at a time, which sweeps its keys chunk by chunk.
 
+They also serve a mesh whose axes have unknown roles, where a tile spans all rows and heads.
 The axes are those of `chunk`. What is given or returned for each query is padded to whole blocks.
 """
 

@@ -32,7 +32,7 @@ def attend(
         spec = spec.replace(dropout_rng=jax.random.split(rng, (len(query), query.shape[2])))
     mesh = per_device.mesh_of(query)
     devices = math.prod(mesh.shape[name] for name in per_device.splitting_axes(mesh))
-    if devices > 1 and per_device.knows_shares(mesh):
+    if (devices > 1 or mesh.explicit_axes) and per_device.knows_shares(mesh):
         own = functools.partial(_attend_in_tiles, tiling, 1)
         return per_device.attend_on_each_device(own, query, key, value, spec)
     return _attend_in_tiles(tiling, devices, query, key, value, spec)

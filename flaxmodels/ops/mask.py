@@ -34,8 +34,7 @@ class Tokens:
         return Tokens(*(jnp.broadcast_to(x, (batch, length)) for x in (segment_ids, positions)))
 
 
-@struct.dataclass
-class Spec:
+class Spec(struct.PyTreeNode):
     """Everything about one attention call but the queries, keys and values."""
 
     queries: Tokens

@@ -48,9 +48,12 @@ def splitting_axes(mesh: AbstractMesh) -> set[str]:
 
 
 def knows_shares(mesh: AbstractMesh) -> bool:
-    """Returns whether each axis's role is known, from its name or from the arrays' types."""
+    """Returns whether each axis's role is known, from its name or from the arrays' types.
+
+    The axes that a caller's `shard_map` leaves do not count: JAX cannot differentiate a second one.
+    """
     axes = splitting_axes(mesh)
-    return axes <= set(MESH_AXES) or axes <= set(mesh.explicit_axes)
+    return not mesh.manual_axes and (axes <= set(MESH_AXES) or axes <= set(mesh.explicit_axes))
 
 
 def attend_on_each_device(

@@ -181,7 +181,17 @@ def test_long_case(backend, name):
     check(backend, "bfloat16", LONG_CASES[name])
 
 
-@pytest.mark.parametrize(("backend", "dtype"), CONTESTANTS)
+# These take half a minute, and the edge cases cover both.
+_SLOW = [("xla_in_lanes", "float32"), ("tpu", "bfloat16")]
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [
+        pytest.param(*x.values, marks=pytest.mark.slow) if x.values in _SLOW else x
+        for x in CONTESTANTS
+    ],
+)
 @settings(max_examples=6, derandomize=True, deadline=None, phases=[Phase.generate])
 @given(case=cases)
 def test_any_case(backend, dtype, case):

@@ -107,6 +107,7 @@ def test_documents_equal_the_reference_whatever_their_ids(name):
         check(sample)
 
 
+@pytest.mark.slow
 @on_the_stand_in
 @pytest.mark.parametrize(
     ("card", "served"),

@@ -179,13 +179,15 @@ def test_sharded_rows_and_heads_are_never_gathered(platform, names, kind, key_he
 
 
 @SMALL_TILES
-def test_it_runs_under_a_caller_s_shard_map(tiling):
+@pytest.mark.parametrize("split", [ROWS_AND_HEADS, PartitionSpec("fsdp")], ids=["whole", "partial"])
+def test_it_runs_under_a_caller_s_shard_map(tiling, split):
     arrays, mesh = operands(batch=4), cpu_mesh()
     own = jax.shard_map(
         lambda *x: packed(xla.attend, *x, tiling),
         mesh=mesh,
-        in_specs=(*[ROWS_AND_HEADS] * 3, PartitionSpec(ROWS_AND_HEADS[0])),
-        out_specs=ROWS_AND_HEADS,
+        in_specs=(split, split, split, PartitionSpec(split[0])),
+        out_specs=split,
+        axis_names=set(jax.tree.leaves(tuple(split))),
     )
     with jax.set_mesh(mesh):
         found = jax.jit(own)(*arrays, FOUR_ROWS)

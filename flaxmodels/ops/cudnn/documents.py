@@ -55,12 +55,12 @@ def _either(
     mask, is_exact = layout(spec, slots)
     is_real = jnp.asarray(spec.queries.segment_ids != PADDING)[..., None, None]
 
-    def by_cudnn(*operands: jax.Array) -> jax.Array:
+    def by_cudnn(*operands: Any) -> jax.Array:
         # cuDNN need not write the padding's output, or its gradients.
-        query, key, value = (jnp.where(is_real, x, jax.lax.stop_gradient(x)) for x in operands)
+        query, key, value = (jnp.where(is_real, x, jax.lax.stop_gradient(x)) for x in operands[:3])
         return jnp.where(is_real, fused.attend(query, key, value, mask, spec.scale), 0)
 
-    return jax.lax.cond(is_exact, by_cudnn, lambda *x: otherwise(*x, spec), query, key, value)
+    return jax.lax.cond(is_exact, by_cudnn, otherwise, query, key, value, spec)
 
 
 def _forward(slots: int, otherwise: Attend, *operands: Any) -> tuple[jax.Array, Callable]:

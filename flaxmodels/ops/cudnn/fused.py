@@ -19,8 +19,7 @@ from jax.custom_batching import sequential_vmap
 from flaxmodels.ops.mask import RESIDUALS
 
 
-@struct.dataclass
-class Mask:
+class Mask(struct.PyTreeNode):
     """The masks that cuDNN knows. It skips the blocks that any of them but the bias hides.
 
     Attributes:
