@@ -56,7 +56,7 @@ def errors(cases: Sequence[Case]) -> Iterator[float]:
         # Programs compile in the background while the next ones are traced.
         programs = [
             pool.submit(
-                jax.jit(functools.partial(_error, case)).lower(case.operands).compile, options
+                jax.jit(functools.partial(error, case)).lower(case.operands).compile, options
             )
             for case in cases
         ]
@@ -65,7 +65,8 @@ def errors(cases: Sequence[Case]) -> Iterator[float]:
             yield float(np.max([program.result()(case.operands) for _ in range(runs)]))
 
 
-def _error(case: Case, operands: Sequence[jax.Array]) -> jax.Array:
+def error(case: Case, operands: Sequence[jax.Array]) -> jax.Array:
+    """Returns the largest error of one case. This is the program that runs on the card."""
     expected, pull_back = jax.vjp(case.reference, *(x.astype(jnp.float32) for x in operands))
     found, kernels_pull_back = jax.vjp(case.kernel, *operands)
     # Any pattern serves as the result's gradient, provided that both sides get the same values.
@@ -173,9 +174,9 @@ def verdict(kernel: str, small: bool = False) -> str:
     """Runs a kernel's cases, and returns the line that tells `ops.trials` how they went."""
     if not (chosen := list(cases(kernel, small))):
         raise RuntimeError("it takes none of the cases")
-    for case, error in zip(chosen, errors(chosen), strict=True):
-        if not error <= TOLERANCE:
-            return f"{trials.WRONG}its error on the case '{case.name}' is {error:.2g}"
+    for case, found in zip(chosen, errors(chosen), strict=True):
+        if not found <= TOLERANCE:
+            return f"{trials.WRONG}its error on the case '{case.name}' is {found:.2g}"
     return trials.PASSED
 
 
@@ -189,9 +190,9 @@ def main(kernel: str, number: str, kind: str, seconds: str) -> None:
         if (found := target_device().device_kind) != kind:
             raise RuntimeError(f"it found the card {found}")
         line = verdict(kernel, small=target_device().platform == "cpu")
-    except Exception as error:
+    except Exception as failure:
         traceback.print_exc()
-        line, status = f"{type(error).__name__}: {error}".splitlines()[0], 1
+        line, status = f"{type(failure).__name__}: {failure}".splitlines()[0], 1
     print(f"\n{line}", flush=True)
     os._exit(status)  # Unloading the libraries would only take time.
 

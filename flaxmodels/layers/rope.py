@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+
+from flaxmodels.ops.matmul import PROJECTIONS
 
 Rope = Mapping[str, Any]
 
@@ -74,7 +77,9 @@ def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
 def apply_rope(x: jax.Array, tables: Rotation) -> jax.Array:
     """Rotates each head of `x` [batch, time, heads, head_dim], in float32."""
     cos, sin = (table[:, :, None] for table in tables)
-    return rotate(x.astype(jnp.float32), cos, sin).astype(x.dtype)
+    rotated = rotate(x.astype(jnp.float32), cos, sin).astype(x.dtype)
+    # Kept in place of the projection, this need not be rotated again in the backward pass.
+    return checkpoint_name(rotated, PROJECTIONS)
 
 
 # The kinds that stretch an original context, and make up for it with a gain on the tables.

@@ -14,7 +14,7 @@ from flaxmodels.configs.errors import UserError
 from flaxmodels.layers.cache import Store
 from flaxmodels.layers.context import Context, Record
 from flaxmodels.ops.mask import RESIDUALS
-from flaxmodels.ops.matmul import FUSED_PRODUCTS
+from flaxmodels.ops.matmul import PROJECTIONS
 from flaxmodels.ops.norm import NORMED
 from flaxmodels.sharding import constrain
 
@@ -26,7 +26,7 @@ REMAT_POLICIES: dict[str, Callable[..., bool]] = {
     "full": _policies.nothing_saveable,
     "save_attention": _policies.save_only_these_names(RESIDUALS),
     "save_matmuls": _policies.save_from_both_policies(
-        _policies.save_only_these_names(RESIDUALS, FUSED_PRODUCTS, NORMED),
+        _policies.save_only_these_names(RESIDUALS, PROJECTIONS, NORMED),
         _policies.dots_with_no_batch_dims_saveable,
     ),
 }

@@ -12,8 +12,8 @@ from jax.typing import DTypeLike
 from flaxmodels.ops import cpu_matmul
 from flaxmodels.ops.device import cpu_has, target_device
 
-# The name under which a kernel offers its products to a remat policy, as a matmul's would be.
-FUSED_PRODUCTS = "fused_products"
+# The name under which a finished projection is offered to a remat policy, as a matmul's result is.
+PROJECTIONS = "projections"
 
 # On a CPU, a product of more rows than this pays for a copy of its weights.
 _THIN_ROWS = 128

@@ -46,7 +46,9 @@ def norm_to_bfloat16(normalise: Normalisation, x: jax.Array, scale: jax.Array) -
 def _norm_and_tangent(normalise: Normalisation, primals: tuple, tangents: tuple) -> tuple:
     x, scale = primals[0], invertible(primals[1])
     normed, gain = normalise(x, scale)
-    normed, gain = checkpoint_name((normed.astype(jnp.bfloat16), gain), NORMED)
+    # Without the barrier, the compiler skips the rounding by keeping `x` after all.
+    normed = lax.optimization_barrier(normed.astype(jnp.bfloat16))
+    normed, gain = checkpoint_name((normed, gain), NORMED)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def tangent(d_x: jax.Array, d_scale: jax.Array) -> jax.Array:

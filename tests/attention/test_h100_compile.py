@@ -1,5 +1,6 @@
 """The real GPU compiler on our kernels and on a whole training step, with no GPU."""
 
+import collections
 import functools
 import re
 
@@ -12,6 +13,8 @@ from flaxmodels import models
 from flaxmodels.attention import attention
 from flaxmodels.configs import ModernBertConfig, UltrabertConfig
 from flaxmodels.configs.run_files import load_run_config
+from flaxmodels.diagnosis import first_use
+from flaxmodels.ops import trust
 from flaxmodels.sharding import make_mesh
 from flaxmodels.train.step import TrainStep
 from tests.attention.test_whole_models import KERNELS
@@ -99,3 +102,30 @@ def test_a_training_step_compiles_for_8_h100s(compile_without_spills, preset, ro
     # The kernels work on a device's own rows, which they would not if the batch were gathered.
     assert f"bf16[{rows // 8},{config.data.length},6,128]" in program.as_text()
     assert f"bf16[{rows},{config.data.length},6,128]" not in program.as_text()
+
+
+@pytest.mark.parametrize("name", ["inference/kernels", "inference/library"])
+def test_the_estimate_meets_its_target_and_counts_the_models_flops(name):
+    absent_h100s(1)
+    from benchmarks.estimate import costs, programs
+
+    spent = collections.Counter()
+    for kind, _, seconds in costs.costs(programs.PROGRAMS[name].compile().as_text()):
+        spent[kind] += seconds
+    flops = 2 * 64 * 512 * 24 * 768 * (4 * 768 + 3 * 1024)
+    assert spent["matmuls"] == pytest.approx(flops / costs.FLOPS, rel=0.05)
+    # Each of the 48 norms reads float32 and writes bfloat16.
+    least = 48 * 64 * 512 * 768 * 6 / costs.BYTES
+    assert least < spent["rest"] <= 1e-3 * programs.PROGRAMS[name].target
+
+
+@pytest.mark.parametrize("kernel", trust.KERNELS)
+def test_the_first_use_check_compiles_without_spills_in_little_memory(
+    compile_without_spills, kernel
+):
+    with jax.sharding.use_abstract_mesh(make_mesh(devices=absent_h100s(1)).abstract_mesh):
+        cases = list(first_use.cases(kernel))
+    assert cases
+    for case in cases:
+        lowered = lowered_for_one_h100(functools.partial(first_use.error, case), case.operands)
+        assert compile_without_spills(lowered)[0].memory_analysis().temp_size_in_bytes < 1e9

@@ -51,9 +51,11 @@ def check(family, shape, packed, **settings):
     )
 
 
-@pytest.mark.parametrize(("family", "heads"), [("ultrabert", 1), ("modernbert", 2)])
-def test_a_layer(family, heads):
-    check(family, (1, 128), family == "ultrabert", num_attention_heads=heads, **INTERPRETED)
+@pytest.mark.parametrize(
+    ("family", "heads", "shape"), [("ultrabert", 1, (1, 128)), ("modernbert", 2, (4, 32))]
+)
+def test_a_layer(family, heads, shape):
+    check(family, shape, family == "ultrabert", num_attention_heads=heads, **INTERPRETED)
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""Gemma 2 27B through the real GPU compiler, with no GPU: it must fit, and keep its shards."""
+"""Gemma 2 through the real GPU compiler, with no GPU: it must fit, and copy nothing large."""
 
 import math
 import re
@@ -13,6 +13,7 @@ import flaxmodels as fm
 from flaxmodels.generation import GenerationConfig, steps
 from flaxmodels.generation.sampling import Sampler
 from flaxmodels.models import param_shapes
+from flaxmodels.ops import compiler
 from flaxmodels.sharding import make_mesh, param_shardings
 from tests.checkpoints import abstract_params
 from tests.h100 import absent_h100s
@@ -44,7 +45,7 @@ def footprint(program):
 )
 def test_27b_generates_at_full_context(cards, quantize, batch):
     mesh = make_mesh(tensor=cards, devices=absent_h100s(cards))
-    model = fm.Gemma2ForCausalLM(GEMMA_27B, jnp.bfloat16)
+    model = fm.Gemma2ForCausalLM(GEMMA_27B, jnp.bfloat16, "gpu")
     params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, model.dtype), param_shapes(model))
     params = abstract_params(params, "causal-lm", quantize) if quantize else params
     whole, by_heads = (
@@ -58,7 +59,8 @@ def test_27b_generates_at_full_context(cards, quantize, batch):
         shardings = param_shardings(params, mesh), cache_shardings, *[whole] * len(others)
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             jitted = jax.jit(function, in_shardings=shardings, donate_argnums=1)
-            return jitted.lower(params, cache, *others).compile()
+            options = compiler.options("inference", mesh.abstract_mesh.abstract_device)
+            return jitted.lower(params, cache, *others).compile(options)
 
     ids = np.ones((batch, CHUNK), np.int32)
     prefill = compiled(lambda p, c, *x: steps.prefill(model, CONTEXT, p, c, None, *x), ids, ids > 0)
@@ -70,10 +72,6 @@ def test_27b_generates_at_full_context(cards, quantize, batch):
     scratch = decode.memory_analysis().temp_size_in_bytes
     print(f"GB: prefill {footprint(prefill) / 1e9}, decode {footprint(decode) / 1e9}, {scratch=}")
     assert max(footprint(prefill), footprint(decode)) < USABLE
-    if batch == 1 and not quantize:
-        # For one row the compiler transposes these, once for each burst of tokens.
-        attention = params["model"]["layers"]["attention"]
-        scratch -= sum(2 * attention[f"{name}_proj"]["kernel"].size for name in "qkv") / cards
     # A step neither copies the cache nor gathers weights or keys from other cards.
     assert scratch < sum(x.size * 2 for x in jax.tree.leaves(cache.stores)) / cards / 8
     if batch == 1:
@@ -81,3 +79,19 @@ def test_27b_generates_at_full_context(cards, quantize, batch):
         assert scratch < 2 * GEMMA_27B.hidden_size * GEMMA_27B.intermediate_size / cards
     gathers = re.findall(r"\[([\d,]+)\]\S*\)? all-(?:gather|to-all)", decode.as_text())
     assert all(math.prod(map(int, shape.split(","))) <= batch * 256_000 for shape in gathers)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 16, 64])
+def test_a_step_reads_weights_and_cache_in_place(rows):
+    absent_h100s(1)
+    from benchmarks.estimate import costs, programs
+
+    # The smallest matrix has 2304 × 1024 weights, and a layer 4 × 1024 × 256 keys for each row.
+    smallest = min(2304 * 1024, rows * 4 * 1024 * 256)
+    for kind, label, _ in costs.costs(programs.decoding(rows).as_text()):
+        # A scatter writes the new keys into the cache, and its result is that very buffer.
+        if kind == "rest" and "scatter" not in label:
+            shapes = [[int(n) for n in x.split(",")] for x in re.findall(r"\[([\d,]+)\]", label)]
+            assert all(
+                math.prod(x) < smallest or x[0] == rows and x[-1] == 256_000 for x in shapes
+            ), label

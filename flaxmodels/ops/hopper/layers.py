@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec
 
 from flaxmodels.ops.hopper import rowwise
 from flaxmodels.ops.hopper.matmul import COLUMNS, DEPTH, ROWS, fused_matmul
-from flaxmodels.ops.matmul import FUSED_PRODUCTS
+from flaxmodels.ops.matmul import PROJECTIONS
 from flaxmodels.ops.norm import NORMED, Normalisation, invertible
 from flaxmodels.ops.per_device import mesh_of, on_each_device
 from flaxmodels.sharding import partition_spec
@@ -51,8 +51,10 @@ ACTIVATIONS = {"silu": _silu, "gelu": _gelu, "gelu_pytorch_tanh": _gelu_tanh}
 
 def norm_fits(x: jax.Array) -> bool:
     """Returns whether `norm` takes `x`."""
-    _, length, width = x.shape
-    return length % rowwise.ROWS == width % rowwise.WIDTH_STEP == 0 and width <= rowwise.WIDEST
+    width = x.shape[2]
+    return (
+        _own_tokens(x) % rowwise.ROWS == width % rowwise.WIDTH_STEP == 0 and width <= rowwise.WIDEST
+    )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -92,7 +94,7 @@ def projections_fit(x: jax.Array, kernels: Arrays) -> bool:
 def rotated_projections(rotate: Rotate, x: jax.Array, kernels: Arrays, tables: Arrays) -> Arrays:
     """Returns `rotate(x @ kernel, cos, sin)` for both kernels. The tables get no gradient."""
     matrices = [lax.collapse(kernel, 1) for kernel in kernels]
-    rotated = _on_own_rows(_project_and_rotate, rotate, [x, *tables], matrices)
+    rotated = _on_own_rows(_project_and_rotate, rotate, [x, *_in_whole_blocks(tables, x)], matrices)
     return [y.reshape(*x.shape[:2], *kernels[0].shape[1:]) for y in rotated]
 
 
@@ -117,12 +119,12 @@ def _project_and_rotate(
 
 
 def _rotated_and_saved(rotate: Rotate, *operands: Any) -> tuple:
-    return checkpoint_name(rotated_projections(rotate, *operands), FUSED_PRODUCTS), operands
+    return checkpoint_name(rotated_projections(rotate, *operands), PROJECTIONS), operands
 
 
 def _rotated_gradients(rotate: Rotate, saved: tuple, d_rotated: Arrays) -> tuple:
     x, kernels, tables = saved
-    per_token = [*(lax.collapse(d, 2) for d in d_rotated), *tables]
+    per_token = [*(lax.collapse(d, 2) for d in d_rotated), *_in_whole_blocks(tables, x)]
     d_products = _on_own_rows(_rotate_back, rotate, per_token, [])
     return *_pull_back(x, kernels, d_products), None
 
@@ -159,7 +161,7 @@ def _project_and_gate(how: tuple[str, bool], x: jax.Array, *weights: jax.Array) 
 
 def _mlp_and_saved(activation: str, output_dtype: Any, x: jax.Array, kernels: Arrays) -> tuple:
     results = _on_own_rows(_project_and_gate, (activation, True), [x], kernels[:2])
-    gate, up, hidden = checkpoint_name(results, FUSED_PRODUCTS)
+    gate, up, hidden = checkpoint_name(results, PROJECTIONS)
     output = jnp.dot(hidden, kernels[2], preferred_element_type=output_dtype)
     return output, (x, kernels, gate, up, hidden)
 
@@ -185,12 +187,25 @@ gated_mlp.defvjp(_mlp_and_saved, _mlp_gradients)
 
 
 def _pair_fits(x: jax.Array, first: jax.Array, second: jax.Array) -> bool:
-    _, length, width = x.shape
+    width = x.shape[2]
     return (
         first.shape == second.shape
-        and length % ROWS == width % DEPTH == first.size // width % COLUMNS == 0
+        and _own_tokens(x) % ROWS == width % DEPTH == first.size // width % COLUMNS == 0
         and first.size + second.size <= _MOST_WEIGHTS
     )
+
+
+def _own_tokens(x: jax.Array) -> int:
+    """Returns how many tokens of `x` each device has."""
+    mesh = mesh_of(x)
+    (axes,) = partition_spec(("batch",), x.shape, mesh)
+    return len(x) * x.shape[1] // math.prod(mesh.shape[name] for name in jax.tree.leaves(axes))
+
+
+def _in_whole_blocks(tables: Arrays, x: jax.Array) -> Arrays:
+    """The kernels repeat the tables of a single row only if those end with a block."""
+    rows = len(x) if x.shape[1] % ROWS else len(tables[0])
+    return [jnp.broadcast_to(table, (rows, *table.shape[1:])) for table in tables]
 
 
 def _pull_back(x: jax.Array, kernels: Arrays, d_products: Arrays) -> tuple[jax.Array, Arrays]:
