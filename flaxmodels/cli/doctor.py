@@ -40,9 +40,16 @@ def doctor(
         print("Devices: ", ", ".join(f"{count} × {kind}" for kind, count in devices.items()))
         print("Versions:", ", ".join(map(" ".join, report["versions"].items())), end="\n\n")
 
+    verdicts = diagnosis.check_kernels()
+    report["kernels"] = {name: verdict.doubt or "ok" for name, verdict in verdicts.items()}
+    if verdicts and not as_json:
+        print("Kernels for attention=auto:")
+        print(*(f"  {name}: {printable(x)}" for name, x in report["kernels"].items()), "", sep="\n")
+
     checks = (list if as_json else _print_checks)(diagnosis.check_backends())
     report["checks"] = [dataclasses.asdict(check) for check in checks]
     failed = {check.backend for check in checks if check.status == "failed"}
+    failed |= {name for name, verdict in verdicts.items() if verdict.doubt and verdict.time}
 
     if tune and report["platform"] == "tpu":
         shape = diagnosis.TuningShape(length, document_length, band, head_dim)

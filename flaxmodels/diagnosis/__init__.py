@@ -17,12 +17,14 @@ from flaxmodels.attention import Window, backends
 from flaxmodels.attention.api import checked_spec
 from flaxmodels.diagnosis.measurement import forward_and_backward, measure
 from flaxmodels.diagnosis.tpu_tuning import Trial, TuningShape, tune_tpu, winning_keys
+from flaxmodels.ops.trust import check_kernels
 
 __all__ = [
     "Check",
     "Trial",
     "TuningShape",
     "check_backends",
+    "check_kernels",
     "environment",
     "tune_tpu",
     "winning_keys",

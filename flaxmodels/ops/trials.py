@@ -27,7 +27,7 @@ class Verdict(NamedTuple):
     Attributes:
         doubt: why the kernel is not to be used, or None if it matched the reference.
         is_conclusive: whether the check came as far as a result.
-        time: when it ended, in seconds since the epoch.
+        time: when it ended, in seconds since the epoch, or 0 if there was no check to run.
     """
 
     doubt: str | None
@@ -43,7 +43,7 @@ def run(kernels: Sequence[str], card: jax.Device, seconds: float) -> dict[str, V
         try:
             waits = {name: stack.enter_context(_started(name, card, seconds)) for name in kernels}
         except OSError as error:
-            return dict.fromkeys(kernels, Verdict(f"its check could not start: {error}"))
+            return dict.fromkeys(kernels, Verdict(f"its check did not start: {error}", time=time.time()))
         return {name: wait(deadline)._replace(time=time.time()) for name, wait in waits.items()}
 
 

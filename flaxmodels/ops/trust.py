@@ -69,8 +69,12 @@ def agree_with_other_hosts() -> None:
     )
 
 
-def check_again(seconds: float) -> dict[str, Verdict]:
-    """Checks the default device's kernels whatever is remembered, and remembers the verdicts."""
+def check_kernels(seconds: float = 600) -> dict[str, Verdict]:
+    """Runs the first-use check anew, for at most `seconds`, and remembers its verdicts.
+
+    Returns:
+        A verdict on each kernel that is made for the default device. Only a GPU has any.
+    """
     verdicts = _verdicts(seconds, afresh=True)
     _trusted[target_device().device_kind] = _passed(verdicts)
     return verdicts

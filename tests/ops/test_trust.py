@@ -20,6 +20,7 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 from flaxmodels.attention import attention
 from flaxmodels.ops import hopper, trials, trust
+from tests.checkpoints import run_command
 from tests.cudnn import AMPERE, HOPPER, cudnn_kernels
 from tests.helpers import assert_close, tiny_model
 from tests.hopper import hopper_kernels
@@ -173,7 +174,7 @@ def test_a_crash_is_tried_again_later_and_a_wrong_result_on_request(machine, pro
     assert not machine.trusts()
     with mock.patch("time.time", return_value=time.time() + 4000):
         assert machine.trusts() == lapses
-    assert trust.check_again(55)["cudnn"].doubt is None
+    assert trust.check_kernels()["cudnn"].doubt is None
     assert machine.trusts()
 
 
@@ -268,3 +269,14 @@ def test_all_hosts_leave_out_what_one_of_them_doubts():
     assert all("uses fused cudnn\n" in each for each in printed), printed
     assert "hopper (it did not pass on host 1)" in printed[0]
     assert "hopper (it is wrong)" in printed[1]
+
+
+@pytest.mark.parametrize(("program", "status"), [(PASSES, 0), ("sys.exit('no memory')", 1)])
+def test_doctor_checks_anew_and_names_a_failure(machine, monkeypatch, capsys, program, status):
+    machine.check_with("sys.exit(1)" if status == 0 else PASSES)
+    machine.trusts()
+    machine.check_with(program)
+    monkeypatch.setattr("flaxmodels.diagnosis.WORKLOADS", ())
+    found, printed, _ = run_command(capsys, "doctor")
+    assert found == status and machine.trusts() == (status == 0)
+    assert ("cudnn: its check crashed: no memory" if status else "cudnn: ok") in printed
