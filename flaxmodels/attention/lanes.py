@@ -70,7 +70,7 @@ class WorkList:
     def pairs(self, step: Any) -> Pairs:
         """Returns the pairs that a step takes."""
         index = step * self.lanes + jnp.arange(self.lanes)
-        tile = jnp.searchsorted(self._ends, index, side="right", method="compare_all")
+        tile = jnp.sum(self._ends <= index[:, None], axis=1)
         chunk = index - _take(self._ends - self._counts, tile)
         wanted = _take(self._starts, tile) + chunk * self.tiling.keys
         start = jnp.minimum(wanted, self.key_length - self.tiling.keys)

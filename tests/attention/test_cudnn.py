@@ -159,6 +159,7 @@ def test_this_jax_has_the_primitives():
     assert fused.has_primitives()
 
 
+@pytest.mark.slow
 def test_the_public_function_serves_without_the_primitives():
     with cudnn_kernels(), mock.patch.object(fused, "has_primitives", return_value=False):
         check(PACKED_BAND)
@@ -183,6 +184,7 @@ def test_it_runs_under_vmap():
 
 
 @on_the_stand_in
+@pytest.mark.slow
 def test_it_runs_on_each_device_s_share():
     with cudnn_kernels(), jax.set_mesh(make_mesh(replica=2, fsdp=2, tensor=2)):
         check(PACKED_BAND)
