@@ -9,7 +9,7 @@ import jax
 from flaxmodels.configs.errors import UserError
 from flaxmodels.ops.device import target_device
 from flaxmodels.ops.mask import Spec
-from flaxmodels.ops.per_device import attend_on_each_device
+from flaxmodels.ops.per_device import attend_on_each_device, mesh_of
 from flaxmodels.ops.trust import is_trusted
 
 # Modules with `attend`. Kernels serve only some calls, and say which through `unsupported`.
@@ -36,10 +36,8 @@ def choose(backend: str, query: jax.Array, key: jax.Array, spec: Spec) -> str:
     if backend in ("auto", "gpu", "tpu"):
         if backend not in ("auto", platform):
             raise UserError(f"The {backend} attention back end cannot run on a {platform}.")
-        for name in FASTEST_FIRST.get(platform, ()):
-            if not refusal(name, query, key, spec) and (backend != "auto" or is_trusted(name)):
-                return name
-        return "xla"
+        able = (x for x in FASTEST_FIRST.get(platform, ()) if not refusal(x, query, key, spec))
+        return next((x for x in able if backend != "auto" or is_trusted(x, mesh_of(query))), "xla")
     if reason := refusal(backend, query, key, spec):
         raise UserError(f"The {backend} attention back end cannot serve this call: {reason}.")
     return backend

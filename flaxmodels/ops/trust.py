@@ -36,7 +36,7 @@ _trusted: dict[str, set[str]] = {}
 _agreed: dict[str, set[str]] = {}
 
 
-def is_trusted(kernel: str, mesh: AbstractMesh = AbstractMesh((), ())) -> bool:
+def is_trusted(kernel: str, mesh: AbstractMesh) -> bool:
     """Returns whether `auto` may use `kernel`. The first call on a machine runs the check.
 
     Args:

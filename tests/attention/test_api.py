@@ -123,7 +123,7 @@ def test_the_back_end_picked_keeps_every_option(kind, dtype, options, expected):
         assert backends.choose(platform.replace("cpu", "auto"), query, query, spec) == expected
         assert backends.choose("auto", query, query, spec) == expected
         # A check of the card takes time, so only a kernel that would serve the call is checked.
-        assert is_trusted.call_args_list == [mock.call(expected)] * (expected != "xla")
+        assert is_trusted.call_args_list == [mock.call(expected, mesh)] * (expected != "xla")
         is_trusted.return_value = False
         assert backends.choose("auto", query, query, spec) == "xla"
 
