@@ -20,7 +20,10 @@ INDEX = {
     "app": {"2.0": ["lib>=2", "old; python_version < '3.12'", "docs; extra == 'docs'", "kept"]},
     "lib": {"3.0": [], "2.5": ["leaf"], "1.0": []},
     "cap": {"1.0": ["lib<3"]},
-    "paths": {"9.0": [], "1.5": ["base", "cloud; extra == 'cloud'"]},
+    "paths": {
+        "9.0": [],
+        "1.5": ["base", "cloud; extra == 'cloud'", "paths[cloud]; extra == 'cloud'"],
+    },
     **{name: {"1.0": []} for name in ("old", "docs", "kept", "leaf", "base", "cloud")},
 }
 SAMPLE_TESTS = """
@@ -44,7 +47,11 @@ def machine(monkeypatch, tmp_path):
 
 
 def packed(machine, folder, wanted, listing, python="3.12"):
+    fetched = set()
+
     def fetch(text):
+        assert text not in fetched, "Each download is made once."
+        fetched.add(text)
         asked = Requirement(text)
         version = next(x for x in INDEX[asked.name] if x in asked.specifier)
         with zipfile.ZipFile(folder / f"{asked.name}-{version}-py3-none-any.whl", "w") as wheel:

@@ -5,6 +5,7 @@ import collections
 import configparser
 import dataclasses
 import email
+import functools
 import re
 import shutil
 import subprocess
@@ -76,6 +77,7 @@ def requirements(machine: Machine) -> list[str]:
 
 def resolve(wanted: Iterable[str], machine: Machine, fetch: Callable[[str], Path]) -> list[Path]:
     """Returns the wheels that the machine lacks. `fetch` gives the newest for a requirement."""
+    fetch = functools.cache(fetch)  # An extra may require other extras of its own package.
     versions = collections.defaultdict[str, SpecifierSet](SpecifierSet)
     extras = collections.defaultdict[str, set[str]](set)
     wheels: dict[str, Path] = {}
