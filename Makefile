@@ -8,11 +8,12 @@ INSTALL = -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST = .venv/bin/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
 # These compile for H100s, which takes the CUDA build of jax but no GPU.
-H100_TESTS = tests/attention/test_h100_compile.py tests/train/test_planning.py tests/generation/test_h100_compile.py
+H100_TESTS = tests/attention/test_h100_compile.py tests/attention/test_cudnn.py \
+	tests/train/test_planning.py tests/generation/test_h100_compile.py
 # Gives --NAME="VALUE", or nothing if the value is empty.
 option = $(if $(2),--$(1)="$(2)")
 
-.PHONY: benchmarks demo gpu test test-all lint wheel-check wheels
+.PHONY: benchmarks demo estimate gpu test test-all lint wheel-check wheels
 
 demo: .venv-demo/ready
 	PATH="$(CURDIR)/.venv-demo/bin:$$PATH" .ci/demo runs/demo
@@ -21,9 +22,10 @@ test: .venv/ready
 	$(PYTEST) -m "not slow"
 
 # The slow tests run one at a time: some hold a full-size model twice.
-test-all: test .venv/peers .venv-cuda/ready
+test-all: test .venv/peers .venv-cuda/ready .venv-newest/ready
 	.venv/bin/pytest -m slow
 	JAX_PLATFORMS=cpu .venv-cuda/bin/pytest -m slow $(H100_TESTS)
+	.venv-newest/bin/pytest tests/attention tests/ops
 
 # Packs what an offline machine lacks for `make gpu`. docs/hardware-runs.md explains both targets.
 wheels: .venv-wheels/ready
@@ -37,6 +39,9 @@ gpu:
 
 benchmarks: .venv/peers
 	.venv/bin/python -m benchmarks $(ARGS)
+
+estimate: .venv-cuda/ready
+	.venv-cuda/bin/python -m benchmarks.estimate $(ARGS)
 
 # import-linter and mypy do not follow setup.cfg's mapping of folders: they read an installed copy.
 lint: .venv/ready
@@ -75,4 +80,10 @@ wheel-check:
 .venv-cuda/ready: setup.cfg
 	"$(NEWER_PYTHON)" -m venv .venv-cuda
 	.venv-cuda/bin/python $(INSTALL) --editable . 'jax[cuda13]==0.11.2' hypothesis pytest
+	touch $@
+
+# Only this jax interprets the Hopper kernels, and checks splash attention for races.
+.venv-newest/ready: setup.cfg
+	"$(NEWER_PYTHON)" -m venv .venv-newest
+	.venv-newest/bin/python $(INSTALL) --editable . 'jax>=0.12.2' hypothesis pytest
 	touch $@

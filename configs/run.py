@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from flaxmodels.configs.errors import UserError
+from flaxmodels.configs.tpu import TpuConfig
 
 # A preset's value for a key that only the user can know.
 REQUIRED = "???"
@@ -259,6 +260,7 @@ class RunConfig:
     optimizer: OptimizerConfig = OptimizerConfig()
     lora: LoraConfig = LoraConfig()
     mesh: MeshConfig = MeshConfig()
+    tpu: TpuConfig = TpuConfig()
     cluster: ClusterConfig = ClusterConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()

@@ -19,7 +19,7 @@ _logger = logging.getLogger(__name__)
 # What a resumed run may change: its length, where and how it computes, and what it reports.
 _FREE = {
     *("out", "steps", "epochs", "stop_at"),
-    *("mesh", "accumulation", "remat", "unroll", "attention", "distributed", "cluster"),
+    *("mesh", "accumulation", "remat", "unroll", "attention", "tpu", "distributed", "cluster"),
     *("checkpoint", "eval", "log", "lora.export"),
 }
 # What decides which arrays a state has, and so must hold in a branch too.

@@ -16,7 +16,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from flaxmodels.configs import ModelConfig, config_class
 from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import RunConfig
-from flaxmodels.ops import compiler
+from flaxmodels.ops import compiler, tpu
 from flaxmodels.sharding import param_shardings
 from flaxmodels.train.data.rows import Row
 from flaxmodels.train.fitting import fastest_that_fits, usable_bytes
@@ -101,13 +101,16 @@ class TrainStep:
         self._fit_to_memory(batch)
         self._device = mesh.abstract_mesh.abstract_device
         everywhere = NamedSharding(mesh, PartitionSpec())
+        options = compiler.options("training", self._device)
         self.jitted = jax.jit(
             self._on_mesh(self._update),
             out_shardings=(self._shardings, everywhere),
             donate_argnums=0,
-            compiler_options=compiler.options("training", self._device),
+            compiler_options=options,
         )
-        self.evaluate = jax.jit(self._on_mesh(self._evaluate), out_shardings=everywhere)
+        self.evaluate = jax.jit(
+            self._on_mesh(self._evaluate), out_shardings=everywhere, compiler_options=options
+        )
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Any]]:
         return self.jitted(state, batch)
@@ -185,7 +188,8 @@ class TrainStep:
     def _on_mesh(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def traced(*args: Any) -> Any:
-            with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            mesh = self.mesh.abstract_mesh
+            with jax.sharding.use_abstract_mesh(mesh), tpu.configured(self.config.tpu):
                 return function(*args)
 
         return traced

@@ -16,6 +16,7 @@ from flaxmodels.configs.run_files import load_run_config, to_yaml
 from flaxmodels.convert.folders import open_folder
 from flaxmodels.convert.staging import check_destination
 from flaxmodels.loading.loader import usage_files
+from flaxmodels.ops import trust
 from flaxmodels.train import checkpoints, cluster, prepare, start
 from flaxmodels.train.best import Best
 from flaxmodels.train.checkpoints import Record, Saver
@@ -70,6 +71,9 @@ def train(
         raise UserError(f"Set {' and '.join(unset)}, as in {unset[0]}=PATH.")
     objective_class(config)  # A typo need not wait for the other hosts.
     cluster.join(config)
+    if jax.process_count() > 1 and (config.attention, config.dtype) == ("auto", "bfloat16"):
+        # Later, host 0 may trace a model while the others wait for it.
+        trust.agree_with_other_hosts()
     run = RunFolder(config.out)
     with contextlib.ExitStack() as stack:
         cluster.on_primary(lambda: stack.enter_context(_opened(config, run)))

@@ -8,7 +8,11 @@ from pathlib import Path
 
 from benchmarks.setting import device, inputs_folder, is_rehearsal, target
 
-_TESTS = "tests/attention/test_whole_models.py", "tests/attention/test_backends.py"
+_TESTS = (
+    "tests/attention/test_whole_models.py",
+    "tests/attention/test_backends.py",
+    "tests/ops/test_hopper.py",
+)
 # The tests time nothing, so the compiler need not search for its fastest matmuls.
 _QUICK_GPU_COMPILER = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
 NAMES = "inference", "training", "attention", "tests", "decoding"

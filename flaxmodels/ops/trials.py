@@ -43,7 +43,9 @@ def run(kernels: Sequence[str], card: jax.Device, seconds: float) -> dict[str, V
         try:
             waits = {name: stack.enter_context(_started(name, card, seconds)) for name in kernels}
         except OSError as error:
-            return dict.fromkeys(kernels, Verdict(f"its check did not start: {error}", time=time.time()))
+            return dict.fromkeys(
+                kernels, Verdict(f"its check did not start: {error}", time=time.time())
+            )
         return {name: wait(deadline)._replace(time=time.time()) for name, wait in waits.items()}
 
 

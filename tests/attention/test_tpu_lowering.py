@@ -71,3 +71,12 @@ def test_the_fused_backward_pass_is_one_kernel(packed, config):
         traced = jax.jit(jax.grad(loss, (0, 1))).trace(query, key, ids)
         program = traced.lower(lowering_platforms=("tpu",)).as_text()
     assert count_kernels(program) == {"fwd": 1, "dkv": 1}
+
+
+def test_a_runs_keys_reach_the_kernels():
+    config = load_run_config("ultrabert-150m", ["remat=none", "tpu.fused_backward=true"])
+    kernels = count_kernels(
+        TrainStep(config, absent_mesh("TPU v5", (16, 16, 1))).lower("tpu").as_text()
+    )
+    # Only the bands still have a kernel for the queries' gradient.
+    assert 0 < kernels["dq"] < kernels["dkv"]
