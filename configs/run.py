@@ -260,7 +260,7 @@ class RunConfig:
     optimizer: OptimizerConfig = OptimizerConfig()
     lora: LoraConfig = LoraConfig()
     mesh: MeshConfig = MeshConfig()
-    tpu: TpuConfig = TpuConfig()
+    tpu: TpuConfig = field(default_factory=TpuConfig)
     cluster: ClusterConfig = ClusterConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()

@@ -93,5 +93,5 @@ def test_a_step_reads_weights_and_cache_in_place(rows):
         if kind == "rest" and "scatter" not in label:
             shapes = [[int(n) for n in x.split(",")] for x in re.findall(r"\[([\d,]+)\]", label)]
             assert all(
-                math.prod(x) < smallest or x[0] == rows and x[-1] == 256_000 for x in shapes
+                math.prod(x) < smallest or (x[0] == rows and x[-1] == 256_000) for x in shapes
             ), label
