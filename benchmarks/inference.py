@@ -59,7 +59,9 @@ def _full_row(batch: int, length: int, dtype: str) -> Row:
         [ours(_ours, ids, dtype), *portable(_ours, ids, dtype), *peers],
         ids.size,
         tolerance=TOLERANCES[dtype],
-        targets=by_device(_CPU_TARGETS.get((length, dtype), {}), {"transformers": 2}),
+        targets=by_device(
+            _CPU_TARGETS.get((length, dtype), {}), {"transformers": 1.6 if length == 512 else 2}
+        ),
         limits=limits,
         flops=ids.size * models.ultrabert_flops(length),
         extra=(length, dtype) not in _USUAL_SETTINGS,

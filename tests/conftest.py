@@ -1,6 +1,7 @@
 """Settings and fixtures for every test. This file imports without torch."""
 
 import os
+import sys
 from pathlib import Path
 
 import jax
@@ -9,6 +10,8 @@ import pytest
 # This shapes the CPU platform only: where there is a GPU, it stays the default device.
 jax.config.update("jax_num_cpu_devices", 8)
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+# For `benchmarks`. The checkout goes last, or its flaxmodels folder would hide an installed wheel.
+sys.path.append(str(Path(__file__).resolve().parents[1]))
 
 
 def pytest_runtest_setup(item):

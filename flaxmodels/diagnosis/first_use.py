@@ -116,7 +116,8 @@ def _attention_cases(backend: str, samples: dict[str, Sample]) -> Iterator[Case]
     for name, (query, key, options) in samples.items():
         dtype = jnp.float16 if "float16" in name else jnp.bfloat16
         operands: Any = _drawn(dtype, query, key, key)
-        if not backends.refusal(backend, *operands[:2], checked_spec(*operands[:2], **options)):
+        spec = checked_spec(*operands[:2], **options)
+        if not backends.refusal(backend, operands[0], operands[1], spec):
             kernel, reference = (
                 functools.partial(attention, backend=each, **options)
                 for each in (backend, "reference")

@@ -54,10 +54,10 @@ def options(job: Job, target: AbstractDevice | None, more: Options | None = None
     """
     if target is None:
         return {}
-    wanted = dict(_OPTIONS.get((target.platform, job), {}))
+    wanted: dict[str, Any] = dict(_OPTIONS.get((target.platform, job), {}))
     if target.platform == "cpu" and cpu_has("avx2") and not cpu_has("bf16"):
         wanted |= _WITHOUT_BFLOAT16
-    wanted |= tpu.compiler_options(job, target) | dict(more or {})
+    wanted |= {**tpu.compiler_options(job, target), **(more or {})}
     # All of XLA's back ends know the GPU's options, but only a TPU knows its own.
     device = local_device(target) or jax.local_devices()[0]
     return dict(_accepted(tuple(wanted.items()), device))
@@ -69,7 +69,7 @@ def _accepted(wanted: tuple[tuple[str, bool | int | str], ...], device: jax.Devi
         return {}
     try:
         with jax.core.eval_context(), jax.set_mesh(None), jax.default_device(device):
-            jax.jit(jax.lax.neg).lower(1.0).compile(dict(wanted))
+            jax.jit(jax.lax.neg).lower(1.0).compile(dict[str, Any](wanted))
     except jax.errors.JaxRuntimeError as error:
         if len(wanted) > 1:
             return {name: value for name, value in wanted if _accepted(((name, value),), device)}
