@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from flaxmodels.configs.decoder import DecoderConfig
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.gemma2 import Gemma2Config
 from flaxmodels.configs.llama import LlamaConfig
 from flaxmodels.configs.model import ModelConfig
 from flaxmodels.configs.modernbert import ModernBertConfig
 from flaxmodels.configs.ultrabert import UltrabertConfig
+from flaxmodels.errors import UserError
 
 __all__ = [
     "DecoderConfig",

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.fields import FULL, SLIDING, Positive, Rate, checked
 from flaxmodels.configs.model import ModelConfig
+from flaxmodels.errors import UserError
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

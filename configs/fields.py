@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 
 Size = Annotated[int, pydantic.Field(gt=0)]
 # A model's sizes are bounded far above any real one's, so that a wrong one fails before it takes

@@ -5,7 +5,6 @@ import difflib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.fields import (
     FULL,
     SLIDING,
@@ -21,6 +20,7 @@ from flaxmodels.configs.fields import (
 )
 from flaxmodels.configs.frozen import freeze, thaw
 from flaxmodels.configs.rope import checked_rope
+from flaxmodels.errors import UserError
 
 # Keys that describe the file's origin, or code that we do not export, and not the model.
 _DROPPED = {

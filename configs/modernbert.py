@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.fields import (
     FULL,
     SLIDING,
@@ -18,6 +17,7 @@ from flaxmodels.configs.fields import (
     checked,
 )
 from flaxmodels.configs.model import ModelConfig
+from flaxmodels.errors import UserError
 
 _PERIOD_KEY = "global_attn_every_n_layers"
 _THETA_KEYS = {FULL: "global_rope_theta", SLIDING: "local_rope_theta"}

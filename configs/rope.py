@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.fields import Count, NonNegative, Positive, checked
+from flaxmodels.errors import UserError
 
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 

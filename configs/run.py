@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.tpu import TpuConfig
+from flaxmodels.errors import UserError
 
 # A preset's value for a key that only the user can know.
 REQUIRED = "???"

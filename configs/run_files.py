@@ -12,8 +12,8 @@ from typing import Any
 import yaml
 from etils import epath
 
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import REQUIRED, RunConfig, flatten
+from flaxmodels.errors import UserError
 
 _PRESETS = Path(__file__).with_name("presets")
 _KEYS = [*RunConfig(steps=1).flat()]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 
 BLOCK_SIZES = (128, 256, 512, 1024, 2048)
 

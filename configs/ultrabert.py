@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.fields import (
     FULL,
     SLIDING,
@@ -17,6 +16,7 @@ from flaxmodels.configs.fields import (
     checked,
 )
 from flaxmodels.configs.model import ModelConfig
+from flaxmodels.errors import UserError
 
 _PUBLISHED_THETA = {SLIDING: 10_000.0, FULL: 2_560_000.0}
 

@@ -15,7 +15,7 @@ import pydantic_core
 from etils import epath
 
 from flaxmodels.configs import ModelConfig, config_from_dict
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"

@@ -12,7 +12,6 @@ import orbax.checkpoint as ocp
 import tensorstore
 from etils import epath
 
-from flaxmodels.configs.errors import UserError
 from flaxmodels.convert.copying import InMemory, gather
 from flaxmodels.convert.folders import Folder
 from flaxmodels.convert.stored import (
@@ -27,6 +26,7 @@ from flaxmodels.convert.stored import (
     survey_tree,
     unflatten,
 )
+from flaxmodels.errors import UserError
 
 
 class OrbaxWeights:

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.fields import Positive, Width, checked
 from flaxmodels.convert.copying import Tensor
 from flaxmodels.convert.folders import ADAPTER_CONFIG, Folder, json_bytes
 from flaxmodels.convert.names import NameTable
 from flaxmodels.convert.stored import faults_of
 from flaxmodels.convert.tensors import read_safetensors
+from flaxmodels.errors import UserError
 
 WEIGHTS = "adapter_model.safetensors"
 # The adapted model's config. Under its usual name, transformers would look for whole weights.

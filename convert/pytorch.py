@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flaxmodels.configs.errors import UserError
 from flaxmodels.convert.copying import InMemory, Tensor, gather, transpose
 from flaxmodels.convert.names import NameTable
 from flaxmodels.convert.placing import place, place_layers
@@ -24,6 +23,7 @@ from flaxmodels.convert.stored import (
     input_axes,
     largest_first,
 )
+from flaxmodels.errors import UserError
 
 _ROWS_COMPARED = 1024
 

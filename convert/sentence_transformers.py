@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
-from flaxmodels.configs.errors import UserError, check_choice
 from flaxmodels.configs.fields import Size, checked
 from flaxmodels.convert.folders import CONFIG, Folder, json_bytes, parse_json
 from flaxmodels.convert.tensors import PICKLE, SAFETENSORS
+from flaxmodels.errors import UserError, check_choice
 
 MODULES = "modules.json"
 _MODEL_CONFIG = "config_sentence_transformers.json"

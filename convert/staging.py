@@ -14,7 +14,6 @@ from pathlib import Path
 
 from etils import epath
 
-from flaxmodels.configs.errors import UserError
 from flaxmodels.convert.folders import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -30,6 +29,7 @@ from flaxmodels.convert.folders import (
     json_bytes,
     list_files,
 )
+from flaxmodels.errors import UserError
 
 VERSION = 2
 

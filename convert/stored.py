@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from flax import traverse_util
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 
 NO_HEAD = "none"
 DTYPES = ("float32", "bfloat16", "float16")

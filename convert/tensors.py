@@ -13,9 +13,9 @@ import ml_dtypes
 import numpy as np
 import safetensors
 
-from flaxmodels.configs.errors import UserError
 from flaxmodels.convert.copying import InMemory, Tensor, in_threads
 from flaxmodels.convert.folders import Folder, json_bytes
+from flaxmodels.errors import UserError
 
 SAFETENSORS = "model.safetensors"
 PICKLE = "pytorch_model.bin"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from flaxmodels.configs import *  # noqa: F403
-    from flaxmodels.configs.errors import UserError as UserError
+    from flaxmodels.errors import UserError as UserError
     from flaxmodels.evaluation import evaluate as evaluate
     from flaxmodels.evaluation.verification import verify as verify
     from flaxmodels.generation import Chat as Chat
@@ -24,7 +24,7 @@ _ENCODER, _DECODER = (*_COMMON, "ForMaskedLM", "ForQuestionAnswering"), (*_COMMO
 _FAMILIES = {"Gemma2": _DECODER, "Llama": _DECODER, "ModernBert": _ENCODER, "Ultrabert": _ENCODER}
 _EXPORTS = {
     "configs": [f"{family}Config" for family in _FAMILIES],
-    "configs.errors": ["UserError"],
+    "errors": ["UserError"],
     "evaluation": ["evaluate"],
     "evaluation.verification": ["verify"],
     "generation": ["Chat"],

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flaxmodels.configs.errors import UserError, check_choice
 from flaxmodels.convert.folders import HUB_OPTIONS, open_folder
+from flaxmodels.errors import UserError, check_choice
 from flaxmodels.loading.adapter import with_base
 from flaxmodels.loading.inputs import max_length
 from flaxmodels.ops.mask import Tokens, Window, visible

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 
 
 def check_new_file(path: Path, suffix: str, overwrite: bool) -> None:

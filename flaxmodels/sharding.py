@@ -8,7 +8,7 @@ import jax
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 
 MESH_AXES = ("replica", "fsdp", "tensor")
 # Weights are gathered over at most this many devices unless asked, as in UltraBERT's own run.

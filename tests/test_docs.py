@@ -23,9 +23,9 @@ import typer.main
 
 from flaxmodels import UserError, cli
 from flaxmodels.configs.run_files import load_run_config
-from tests.checkpoints import download_error
-from tests.helpers import assert_close
-from tests.stand_ins import STAND_INS, save_stand_in
+from tests.support.checkpoints import download_error
+from tests.support.helpers import assert_close
+from tests.support.stand_ins import STAND_INS, save_stand_in
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

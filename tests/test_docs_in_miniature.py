@@ -13,10 +13,10 @@ import pytest
 
 import flaxmodels as fm
 from flaxmodels.configs import run_files
-from tests.checkpoints import run_command
 from tests.evaluation.samples import sentences
 from tests.evaluation.test_harnesses import lm_eval_tasks, mteb_tasks, tiny_questions
-from tests.stand_ins import save_stand_in
+from tests.support.checkpoints import run_command
+from tests.support.stand_ins import save_stand_in
 from tests.test_docs import ROOT, command_lines, examples
 
 pytestmark = pytest.mark.slow

@@ -8,8 +8,8 @@ from PIL import Image
 
 import flaxmodels as fm
 from flaxmodels.masks import Mask
-from tests.checkpoints import run_command, tiny_tokenizer, torch_folder
-from tests.helpers import DECODERS, FAMILIES, tiny_settings, tiny_torch_model
+from tests.support.checkpoints import run_command, tiny_tokenizer, torch_folder
+from tests.support.helpers import DECODERS, FAMILIES, tiny_settings, tiny_torch_model
 
 TEXT = "the sky is blue " * 4
 

@@ -9,7 +9,7 @@ import pytest
 
 import flaxmodels as fm
 from flaxmodels.readers import read_lines
-from tests.checkpoints import MODERNBERT, assert_same_guesses, published, run_command
+from tests.support.checkpoints import MODERNBERT, assert_same_guesses, published, run_command
 
 ULTRABERT_150M = "dmis-lab/UltraBERT-150M"
 ULTRABERT_EMBED = "dmis-lab/UltraBERT-Embed-150M"

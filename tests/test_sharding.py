@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.sharding import make_mesh, mesh_shape
 
 

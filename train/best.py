@@ -8,7 +8,7 @@ import dataclasses
 import math
 from collections.abc import Iterable
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.train.checkpoints import Record
 
 _LOWER_IS_BETTER = ("loss", "mse", "mae", "error", "entropy", "divergence")

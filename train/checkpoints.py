@@ -18,10 +18,10 @@ import pydantic
 from etils import epath
 from flax import traverse_util
 
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.fields import checked
 from flaxmodels.configs.run import CheckpointConfig, DataConfig
 from flaxmodels.convert.folders import ORBAX_PARAMS
+from flaxmodels.errors import UserError
 from flaxmodels.inference import jit_inference
 from flaxmodels.train.lora import LORA
 from flaxmodels.train.objectives.base import AUXILIARY, exported

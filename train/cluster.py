@@ -15,8 +15,8 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 from flaxmodels.configs import ModelConfig
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import RunConfig
+from flaxmodels.errors import UserError
 from flaxmodels.sharding import make_mesh
 
 _logger = logging.getLogger(__name__)

@@ -14,8 +14,8 @@ import jax
 import numpy as np
 
 from flaxmodels import readers
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import RunConfig
+from flaxmodels.errors import UserError
 from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.train.cluster import is_primary
 from flaxmodels.train.data.examples import Example

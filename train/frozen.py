@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh
 
 from flaxmodels.configs import ModelConfig
-from flaxmodels.configs.errors import UserError
 from flaxmodels.convert.folders import ADAPTER_CONFIG, CONFIG, open_folder
+from flaxmodels.errors import UserError
 from flaxmodels.loading.accounting import head_name
 from flaxmodels.loading.loader import load
 from flaxmodels.models import Model, param_shapes

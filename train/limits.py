@@ -6,8 +6,8 @@ import jax
 
 from flaxmodels.attention.backends import NAMES
 from flaxmodels.configs import ModelConfig
-from flaxmodels.configs.errors import UserError, check_choice
 from flaxmodels.configs.run import RunConfig
+from flaxmodels.errors import UserError, check_choice
 from flaxmodels.train.layout import BatchLayout
 from flaxmodels.train.objectives import TextObjective, objective_class
 

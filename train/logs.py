@@ -14,9 +14,9 @@ from typing import Any
 import pydantic
 from etils import epath
 
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import RunConfig
 from flaxmodels.convert.folders import copy_file, in_bucket, list_files
+from flaxmodels.errors import UserError
 from flaxmodels.train.data.files import replacing
 from flaxmodels.train.run_folder import RunFolder
 

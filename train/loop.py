@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.train.best import Best
 from flaxmodels.train.checkpoints import Record, Saver, way_back
 from flaxmodels.train.cluster import as_on_primary, stop_requests

@@ -15,11 +15,11 @@ import numpy as np
 from flax import traverse_util
 from jax.typing import DTypeLike
 
-from flaxmodels.configs.errors import check_choice
 from flaxmodels.configs.run import LoraConfig
 from flaxmodels.convert import peft, stored
 from flaxmodels.convert.names import TABLES
 from flaxmodels.convert.pytorch import export_tensors, stored_tensors
+from flaxmodels.errors import check_choice
 from flaxmodels.layers.linear import contract
 from flaxmodels.loading.accounting import flat_shapes, head_name
 from flaxmodels.models import Model, model_class

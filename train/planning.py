@@ -11,9 +11,9 @@ from typing import Any
 import jax
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import REQUIRED, RunConfig
 from flaxmodels.configs.run_files import load_run_config
+from flaxmodels.errors import UserError
 from flaxmodels.sharding import MESH_AXES, mesh_shape
 from flaxmodels.train import cluster
 from flaxmodels.train.chips import CHIPS, Chip

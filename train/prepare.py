@@ -8,10 +8,10 @@ import jax
 from etils import epath
 
 from flaxmodels.configs import ModelConfig
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import RunConfig
 from flaxmodels.convert.folders import CONFIG, GENERATION_CONFIG, json_bytes, open_folder
 from flaxmodels.convert.staging import staged_folder
+from flaxmodels.errors import UserError
 from flaxmodels.loading.loader import usage_files
 from flaxmodels.models import model_class, param_shapes
 from flaxmodels.tokenizer import Tokenizer

@@ -10,8 +10,8 @@ from typing import Any
 from etils import epath
 
 from flaxmodels.configs import ModelConfig, config_from_dict
-from flaxmodels.configs.errors import UserError
 from flaxmodels.convert.folders import RUN_FILE, RUN_VERSION, as_path, in_bucket, json_bytes
+from flaxmodels.errors import UserError
 from flaxmodels.train.data.files import (
     PARTIAL,
     absolute,

@@ -8,9 +8,9 @@ from typing import Any
 
 from etils import epath
 
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import REQUIRED, RunConfig
 from flaxmodels.convert.folders import as_path
+from flaxmodels.errors import UserError
 from flaxmodels.train.checkpoints import Record, kept_steps, read_record
 from flaxmodels.train.run_folder import RunFolder
 

@@ -14,8 +14,8 @@ from flax import struct
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from flaxmodels.configs import ModelConfig, config_class
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import RunConfig
+from flaxmodels.errors import UserError
 from flaxmodels.ops import compiler, tpu
 from flaxmodels.sharding import param_shardings
 from flaxmodels.train.data.rows import Row

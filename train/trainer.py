@@ -10,11 +10,11 @@ from typing import Any
 
 import jax
 
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import REQUIRED, RunConfig
 from flaxmodels.configs.run_files import load_run_config, to_yaml
 from flaxmodels.convert.folders import open_folder
 from flaxmodels.convert.staging import check_destination
+from flaxmodels.errors import UserError
 from flaxmodels.loading.loader import usage_files
 from flaxmodels.ops import trust
 from flaxmodels.train import checkpoints, cluster, prepare, start

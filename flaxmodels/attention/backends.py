@@ -6,7 +6,7 @@ from types import ModuleType
 
 import jax
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.ops.device import target_device
 from flaxmodels.ops.mask import Spec
 from flaxmodels.ops.per_device import attend_on_each_device, mesh_of

@@ -77,7 +77,7 @@ def embed(
     as_json: JsonFlag = False,
 ) -> None:
     """Turn each text into a vector."""
-    from flaxmodels import npy
+    from flaxmodels.cli import npy
     from flaxmodels.new_file import check_new_file
 
     if per_token and (out or prompt_name or prompt or normalize):

@@ -10,9 +10,9 @@ import numpy as np
 
 from flaxmodels.attention import Window, backends
 from flaxmodels.attention.api import checked_spec
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.tpu import BLOCK_SIZES, TpuConfig
 from flaxmodels.diagnosis.measurement import Measurement, forward_and_backward, measure
+from flaxmodels.errors import UserError
 from flaxmodels.ops import compiler, tpu
 from flaxmodels.ops.device import target_device
 from flaxmodels.ops.tpu.tiling import Tiling, choose_tiling

@@ -10,8 +10,8 @@ from typing import Any
 import jax
 
 import flaxmodels
-from flaxmodels.configs.errors import UserError, check_choice
 from flaxmodels.convert.stored import DTYPES
+from flaxmodels.errors import UserError, check_choice
 from flaxmodels.evaluation import provenance
 from flaxmodels.evaluation.classification import Classification
 from flaxmodels.evaluation.language_modelling import MaskedLoss, Perplexity

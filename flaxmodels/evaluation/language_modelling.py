@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from flaxmodels import readers
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.evaluation.log_probs import Answer, LogProbs, Probe
 from flaxmodels.evaluation.task import Data, Scores, Task
 from flaxmodels.loading import LoadedModel

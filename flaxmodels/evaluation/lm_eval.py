@@ -16,7 +16,7 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models import utils as model_utils
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.evaluation import provenance
 from flaxmodels.evaluation.language_modelling import Perplexity
 from flaxmodels.evaluation.log_probs import LogProbs, Probe

@@ -10,7 +10,7 @@ import numpy as np
 
 from flaxmodels import sharding
 from flaxmodels.buckets import power_of_two
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.inference import jit_inference
 from flaxmodels.loading.loaded_model import to_host
 from flaxmodels.models import Model

@@ -10,7 +10,7 @@ from mteb.models import ModelMeta
 from mteb.models.abs_encoder import AbsEncoder
 from mteb.models.model_meta import ScoringFunction
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.evaluation import provenance
 from flaxmodels.evaluation.task import loaded
 from flaxmodels.evaluation.vectors import Embedder

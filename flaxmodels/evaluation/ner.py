@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from flaxmodels import readers
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.evaluation.classification import f1
 from flaxmodels.evaluation.task import Data, Scores, Task
 from flaxmodels.loading import LoadedModel

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flaxmodels import readers
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.evaluation.task import Data, Scores, Task, with_split
 from flaxmodels.evaluation.vectors import Embedder
 from flaxmodels.loading import LoadedModel

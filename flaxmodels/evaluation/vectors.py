@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from flaxmodels.configs.errors import check_choice
+from flaxmodels.errors import check_choice
 from flaxmodels.loading import LoadedModel
 from flaxmodels.pipelines import EmbeddingPipeline
 

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from flaxmodels.buckets import power_of_two
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.fields import checked
+from flaxmodels.errors import UserError
 from flaxmodels.generation.batch import (
     Batch,
     Row,

@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from flaxmodels.buckets import bucket_length, power_of_two
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.generation import steps
 from flaxmodels.generation.sampling import BROKEN, Sampler
 from flaxmodels.generation.settings import GenerationConfig

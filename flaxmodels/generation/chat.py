@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.generation.api import pieces, text_row, text_settings
 from flaxmodels.generation.batch import Batch, Row
 from flaxmodels.generation.prompts import chat_ids

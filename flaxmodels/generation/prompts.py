@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.tokenizer.chat import MARK, Message
 

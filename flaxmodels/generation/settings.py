@@ -8,9 +8,9 @@ from typing import Annotated, Any, Self
 
 import pydantic
 
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.fields import NonNegative, Positive, Reach, Size, checked
 from flaxmodels.convert.folders import GENERATION_CONFIG, parse_json
+from flaxmodels.errors import UserError
 from flaxmodels.loading import LoadedModel
 
 logger = logging.getLogger(__name__)

@@ -17,7 +17,7 @@ from jax.typing import DTypeLike
 from flaxmodels.attention.cached import attend_to_stack
 from flaxmodels.buckets import bucket_length, power_of_two
 from flaxmodels.configs import ModelConfig
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.ops.device import target_device
 from flaxmodels.sharding import constrain
 

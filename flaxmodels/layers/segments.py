@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from flaxmodels.attention import PADDING
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 
 
 def number_segments(

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.layers.cache import Store
 from flaxmodels.layers.context import Context, Record
 from flaxmodels.ops.mask import RESIDUALS

@@ -8,8 +8,8 @@ import jax
 
 from flaxmodels import models
 from flaxmodels.configs import ModelConfig
-from flaxmodels.configs.errors import UserError
 from flaxmodels.convert.stored import NO_HEAD, Shapes, Shardings, Survey, flatten
+from flaxmodels.errors import UserError
 
 _FAULTS_SHOWN = 10
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from flaxmodels import models
 from flaxmodels.configs import ModelConfig
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.fields import checked
 from flaxmodels.convert import peft, tensors
 from flaxmodels.convert.folders import ADAPTER_CONFIG, CONFIG, Folder, is_hub_id, open_folder
 from flaxmodels.convert.names import TABLES
 from flaxmodels.convert.pytorch import PyTorchWeights
+from flaxmodels.errors import UserError
 from flaxmodels.loading.accounting import flat_shapes
 
 

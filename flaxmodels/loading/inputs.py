@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from flaxmodels.configs import ModelConfig
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.layers.cache import KVCache, check_cache, with_room
 from flaxmodels.layers.segments import segment_positions
 from flaxmodels.models import Model

@@ -17,11 +17,11 @@ from jax.sharding import Mesh
 from flaxmodels import models
 from flaxmodels.buckets import bucket_length
 from flaxmodels.configs import ModelConfig
-from flaxmodels.configs.errors import UserError, check_choice
 from flaxmodels.convert import folders, staging, stored
 from flaxmodels.convert.names import TABLES
 from flaxmodels.convert.pytorch import export_lazily
 from flaxmodels.convert.tensors import write_safetensors
+from flaxmodels.errors import UserError, check_choice
 from flaxmodels.inference import jit_inference
 from flaxmodels.layers.cache import KVCache, bucket_capacity
 from flaxmodels.layers.segments import count_segments

@@ -14,7 +14,6 @@ from jax.typing import DTypeLike
 from flaxmodels import models, sharding
 from flaxmodels.attention import backends
 from flaxmodels.configs import ModelConfig, config_from_dict
-from flaxmodels.configs.errors import UserError, check_choice
 from flaxmodels.convert import sentence_transformers, staging, tensors
 from flaxmodels.convert.folders import (
     GENERATION_CONFIG,
@@ -26,6 +25,7 @@ from flaxmodels.convert.folders import (
 from flaxmodels.convert.names import TABLES
 from flaxmodels.convert.pytorch import PyTorchWeights
 from flaxmodels.convert.stored import DTYPES, EMBEDDING, PlainWeights, StoredWeights, unflatten
+from flaxmodels.errors import UserError, check_choice
 from flaxmodels.loading.accounting import account, flat_shapes, new_params, stored_head
 from flaxmodels.loading.adapter import AdaptedFolder, with_base
 from flaxmodels.loading.loaded_model import LoadedModel, check_format

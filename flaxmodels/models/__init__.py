@@ -1,7 +1,6 @@
 """The models, as linen modules under transformers' class names."""
 
 from flaxmodels.configs import Gemma2Config, LlamaConfig, ModernBertConfig, UltrabertConfig
-from flaxmodels.models.encoder import Model
 from flaxmodels.models.families import HEADS, family_heads, head_of, model_class, register_family
 from flaxmodels.models.gemma2 import (
     Gemma2ForCausalLM,
@@ -23,6 +22,7 @@ from flaxmodels.models.modernbert import (
     ModernBertModel,
 )
 from flaxmodels.models.params import init_params, layer_params, param_shapes
+from flaxmodels.models.transformer import Model
 from flaxmodels.models.ultrabert import (
     UltrabertForMaskedLM,
     UltrabertForQuestionAnswering,

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from flaxmodels.configs import DecoderConfig
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.layers.linear import Decoder, Dense
 from flaxmodels.layers.segments import number_segments, pool
 from flaxmodels.models import heads
-from flaxmodels.models.encoder import Encoder, own_columns
 from flaxmodels.models.losses import cross_entropy, next_token_labels
 from flaxmodels.models.outputs import LogitsOutput
+from flaxmodels.models.transformer import Encoder, own_columns
 
 
 class _DecoderTask(heads.TaskModel):

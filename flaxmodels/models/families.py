@@ -1,9 +1,9 @@
 """Which class has which head, in each family."""
 
 from flaxmodels.configs import FAMILIES, ModelConfig
-from flaxmodels.configs.errors import UserError
 from flaxmodels.convert.names import TABLES, NameTable
-from flaxmodels.models.encoder import Model
+from flaxmodels.errors import UserError
+from flaxmodels.models.transformer import Model
 
 # The name of each head, and how the names of its classes end.
 HEADS = {

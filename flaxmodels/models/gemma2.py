@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from flaxmodels.configs import Gemma2Config
+from flaxmodels.layers.attention import SelfAttention
 from flaxmodels.layers.context import Context, Record
 from flaxmodels.layers.linear import Embed
 from flaxmodels.layers.mlp import GatedMLP
 from flaxmodels.layers.norm import Norm
-from flaxmodels.layers.self_attention import SelfAttention
 from flaxmodels.layers.stack import LayerStack, rematerialised
 from flaxmodels.models import decoder_heads
-from flaxmodels.models.encoder import Encoder
+from flaxmodels.models.transformer import Encoder
 
 
 class Gemma2Layer(nn.Module):

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.layers.segments import number_segments, pool
-from flaxmodels.models.encoder import Model, own_columns
 from flaxmodels.models.losses import cross_entropy, position_loss, sequence_loss
 from flaxmodels.models.outputs import BaseModelOutput, LogitsOutput, QuestionAnsweringModelOutput
+from flaxmodels.models.transformer import Model, own_columns
 
 
 class TaskModel(Model):

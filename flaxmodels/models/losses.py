@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 
 IGNORED = -100
 

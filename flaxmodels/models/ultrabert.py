@@ -10,14 +10,14 @@ from jax.typing import DTypeLike
 
 from flaxmodels.configs import UltrabertConfig
 from flaxmodels.layers.activations import activate
+from flaxmodels.layers.attention import SelfAttention
 from flaxmodels.layers.context import Context, Record
 from flaxmodels.layers.linear import Decoder, Dense, Embed, residual_dtype
 from flaxmodels.layers.mlp import GatedMLP
 from flaxmodels.layers.norm import Norm
-from flaxmodels.layers.self_attention import SelfAttention
 from flaxmodels.layers.stack import LayerStack, rematerialised
 from flaxmodels.models import heads
-from flaxmodels.models.encoder import Encoder
+from flaxmodels.models.transformer import Encoder
 
 
 def _init(config: UltrabertConfig) -> Initializer:

@@ -4,7 +4,7 @@ import dataclasses
 import os
 from typing import Any
 
-from flaxmodels.configs.errors import UserError, check_choice
+from flaxmodels.errors import UserError, check_choice
 from flaxmodels.loading import LoadedModel
 from flaxmodels.loading.loader import Source
 from flaxmodels.pipelines.base import Pipeline

@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 from flaxmodels import loading, sharding
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.fields import Size, checked
+from flaxmodels.errors import UserError
 from flaxmodels.inference import jit_inference
 from flaxmodels.loading.inputs import max_length
 from flaxmodels.loading.loaded_model import to_host

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flaxmodels.configs.errors import UserError, check_choice
 from flaxmodels.configs.fields import Size
 from flaxmodels.convert import sentence_transformers
+from flaxmodels.errors import UserError, check_choice
 from flaxmodels.inference import jit_inference
 from flaxmodels.layers.segments import pool, segment_positions
 from flaxmodels.loading import LoadedModel

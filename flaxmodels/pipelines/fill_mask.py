@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.fields import Size
+from flaxmodels.errors import UserError
 from flaxmodels.inference import jit_inference
 from flaxmodels.loading.loaded_model import to_host
 from flaxmodels.models import Model

@@ -6,8 +6,8 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.fields import checked
+from flaxmodels.errors import UserError
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

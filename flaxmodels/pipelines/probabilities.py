@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 
 
 def finite(values: np.ndarray) -> np.ndarray:

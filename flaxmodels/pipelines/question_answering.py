@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.fields import Size
+from flaxmodels.errors import UserError
 from flaxmodels.pipelines.base import Encoded, Pipeline, as_text, token_logits
 from flaxmodels.pipelines.keywords import takes_defaults
 from flaxmodels.pipelines.probabilities import log_softmax

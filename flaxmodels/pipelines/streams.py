@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 
 # Texts are sorted within a window of so many batches, which bounds the memory that a stream takes.
 _WINDOW_BATCHES = 32

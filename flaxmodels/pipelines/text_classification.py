@@ -7,7 +7,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from flaxmodels.configs.errors import UserError, check_choice
+from flaxmodels.errors import UserError, check_choice
 from flaxmodels.inference import jit_inference
 from flaxmodels.loading.loaded_model import to_host
 from flaxmodels.models import Model

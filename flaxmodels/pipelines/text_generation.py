@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, TypeGuard
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.generation import api
 from flaxmodels.generation.prompts import chat_ids, is_reply, text_ids
 from flaxmodels.generation.settings import SETTINGS, GenerationConfig

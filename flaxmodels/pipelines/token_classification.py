@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from flaxmodels.configs.errors import UserError, check_choice
+from flaxmodels.errors import UserError, check_choice
 from flaxmodels.pipelines.base import Encoded, Pipeline, as_text, token_logits
 from flaxmodels.pipelines.entities import STRATEGIES, TaggedText
 from flaxmodels.pipelines.keywords import takes_defaults

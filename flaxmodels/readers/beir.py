@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from etils import epath
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.readers.columns import Columns
 from flaxmodels.readers.records import read_rows
 from flaxmodels.readers.sources import Location, beir_files, locate

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from flaxmodels.configs.errors import UserError, check_choice
+from flaxmodels.errors import UserError, check_choice
 
 # Each role's usual names, best first, with spaces between. A role that ends in ? may be absent.
 Layout = Mapping[str, str]

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.readers.beir import Beir, read_beir
 from flaxmodels.readers.columns import Columns, Layout, folded
 from flaxmodels.readers.records import read_rows

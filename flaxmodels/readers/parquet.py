@@ -6,7 +6,7 @@ from typing import Any
 
 from etils import epath
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.readers.columns import Columns, folded
 from flaxmodels.readers.lines import opened
 from flaxmodels.readers.values import ClassName, Record

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from etils import epath
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.readers.columns import Columns, folded
 from flaxmodels.readers.json_files import json_line_records, json_records
 from flaxmodels.readers.lines import decode_lines, opened, read_lines

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import fsspec
 from etils import epath
 
-from flaxmodels.configs.errors import UserError
 from flaxmodels.convert.folders import as_path, in_bucket
+from flaxmodels.errors import UserError
 
 Location = str | os.PathLike[str]
 Source = Location | Sequence[Location]

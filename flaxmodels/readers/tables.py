@@ -8,7 +8,7 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.readers.columns import Columns, folded
 from flaxmodels.readers.values import Cells, Record
 

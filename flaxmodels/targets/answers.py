@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.targets.windows import Window, windows
 from flaxmodels.targets.words import trimmed
 from flaxmodels.tokenizer import Tokenizer

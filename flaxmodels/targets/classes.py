@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from flaxmodels.configs import ModelConfig
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.readers import Labelled
 from flaxmodels.readers.values import ClassName, Label
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.tokenizer.frames import Frame, overlapping_spans
 
 _USUAL_STRIDE = 128

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import tokenizers
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 
 TextOrPair = str | tuple[str, str]
 

@@ -12,7 +12,7 @@ import jinja2.nodes
 import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 
 Message = Mapping[str, Any]
 

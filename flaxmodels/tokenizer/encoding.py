@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.tokenizer.backend import Truncation
 from flaxmodels.tokenizer.frames import Frame, Tokens, kept_spans, overlapping_spans
 

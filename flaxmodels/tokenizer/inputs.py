@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 
 
 def texts_or_pairs(text: Any, text_pair: Any) -> list[Any]:

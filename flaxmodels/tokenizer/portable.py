@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 
 _BYTE_LEVEL = {
     "type": "ByteLevel",

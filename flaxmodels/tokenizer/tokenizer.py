@@ -9,7 +9,6 @@ from typing import Annotated, Any, Self
 import numpy as np
 import pydantic
 
-from flaxmodels.configs.errors import UserError, check_choice
 from flaxmodels.configs.fields import Reach, Size, checked
 from flaxmodels.convert.folders import (
     CONFIG,
@@ -20,6 +19,7 @@ from flaxmodels.convert.folders import (
     open_folder,
 )
 from flaxmodels.convert.staging import staged_folder
+from flaxmodels.errors import UserError, check_choice
 from flaxmodels.tokenizer.backend import TextOrPair, Truncation
 from flaxmodels.tokenizer.encoding import BatchEncoding, located_rows, padded
 from flaxmodels.tokenizer.frames import Frame, Tokens, kept_spans

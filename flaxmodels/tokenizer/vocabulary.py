@@ -7,8 +7,8 @@ import numpy as np
 import pydantic
 import tokenizers
 
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.fields import Size, checked
+from flaxmodels.errors import UserError
 from flaxmodels.tokenizer.backend import Backend, refusing
 from flaxmodels.tokenizer.inputs import check_text
 from flaxmodels.tokenizer.portable import portable

@@ -10,7 +10,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, NamedSharding, PartitionS
 
 from flaxmodels.attention import attention, attention_weights, backends, reference
 from flaxmodels.attention.api import checked_spec
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.ops import hopper, tpu
 from flaxmodels.sharding import make_mesh
 

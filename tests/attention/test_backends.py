@@ -17,12 +17,12 @@ from hypothesis import strategies as st
 
 from flaxmodels.attention import attention, backends
 from flaxmodels.attention.api import checked_spec
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.ops import cudnn
 from tests.attention.cases import accelerator_tiling, assert_matches, output_and_gradients
-from tests.cudnn import cudnn_kernels
-from tests.hopper import hopper_kernels
-from tests.splash import splash_kernels
+from tests.support.cudnn import cudnn_kernels
+from tests.support.hopper import hopper_kernels
+from tests.support.splash import splash_kernels
 
 PLATFORM = jax.default_backend()
 CONTESTANTS = [

@@ -18,8 +18,8 @@ from flaxmodels.ops.cudnn import Form, fused
 from flaxmodels.ops.cudnn.samples import SAMPLES, Sample
 from flaxmodels.sharding import make_mesh
 from tests.attention.cases import assert_matches, equations, output_and_gradients
-from tests.cudnn import AMPERE, BLACKWELL, HOPPER, cudnn_kernels
-from tests.h100 import absent_h100s
+from tests.support.cudnn import AMPERE, BLACKWELL, HOPPER, cudnn_kernels
+from tests.support.h100 import absent_h100s
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 on_the_stand_in = pytest.mark.skipif(jax.default_backend() != "cpu", reason="names its own card")

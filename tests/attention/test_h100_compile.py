@@ -18,7 +18,7 @@ from flaxmodels.ops import trust
 from flaxmodels.sharding import make_mesh
 from flaxmodels.train.step import TrainStep
 from tests.attention.test_whole_models import KERNELS
-from tests.h100 import absent_h100s
+from tests.support.h100 import absent_h100s
 
 pytestmark = pytest.mark.slow
 

@@ -18,8 +18,8 @@ from flaxmodels.attention.api import checked_spec
 from flaxmodels.configs.tpu import TpuConfig
 from flaxmodels.ops import tpu
 from flaxmodels.ops.tpu import tiling
-from tests.helpers import assert_close
-from tests.splash import pretending, splash_kernels
+from tests.support.helpers import assert_close
+from tests.support.splash import pretending, splash_kernels
 
 interpreted = pytest.mark.skipif(jax.default_backend() != "cpu", reason="tests the interpreter")
 

@@ -14,7 +14,7 @@ from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_ke
 from flaxmodels.attention import attention
 from flaxmodels.ops.mask import Tokens, visible
 from flaxmodels.ops.tpu import schedule
-from tests.splash import pretending
+from tests.support.splash import pretending
 
 LENGTH = 32_768
 # JAX's `jit` around splash must not share traces between the real kernels and the recording ones.

@@ -16,9 +16,9 @@ import pytest
 
 import flaxmodels as fm
 from flaxmodels.attention import backends
-from tests.checkpoints import MODERNBERT, published
-from tests.hopper import hopper_kernels
-from tests.splash import splash_kernels
+from tests.support.checkpoints import MODERNBERT, published
+from tests.support.hopper import hopper_kernels
+from tests.support.splash import splash_kernels
 
 pytestmark = pytest.mark.slow
 

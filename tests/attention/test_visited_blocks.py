@@ -20,7 +20,7 @@ from flaxmodels.attention.lanes import Lanes
 from flaxmodels.ops.cudnn import fused
 from flaxmodels.sharding import make_mesh
 from tests.attention.cases import accelerator_tiling
-from tests.cudnn import AMPERE, BLACKWELL, cudnn_kernels
+from tests.support.cudnn import AMPERE, BLACKWELL, cudnn_kernels
 
 pytestmark = [
     pytest.mark.usefixtures("quick_compile"),

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from tests.helpers import VOCAB_SIZE, tiny_model
-from tests.hopper import hopper_kernels
+from tests.support.helpers import VOCAB_SIZE, tiny_model
+from tests.support.hopper import hopper_kernels
 
 KERNELS = [
     *(f"attention_{name}" for name in ("forward", "d_query", "d_key_value")),

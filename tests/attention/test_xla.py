@@ -15,7 +15,7 @@ from flaxmodels.attention.api import checked_spec
 from flaxmodels.attention.lanes import WorkList
 from flaxmodels.attention.tiling import Tiling, choose_tiling, key_ranges
 from tests.attention.cases import accelerator_tiling
-from tests.helpers import assert_close
+from tests.support.helpers import assert_close
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 

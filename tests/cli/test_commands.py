@@ -11,8 +11,13 @@ import numpy as np
 import pytest
 
 import flaxmodels as fm
-from tests.checkpoints import assert_same_guesses, assert_same_params, run_command, tiny_loaded
-from tests.helpers import assert_close
+from tests.support.checkpoints import (
+    assert_same_guesses,
+    assert_same_params,
+    run_command,
+    tiny_loaded,
+)
+from tests.support.helpers import assert_close
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 

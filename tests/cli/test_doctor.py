@@ -10,8 +10,8 @@ from flaxmodels import UserError, diagnosis
 from flaxmodels.attention import reference, xla
 from flaxmodels.diagnosis.measurement import Measurement
 from flaxmodels.ops.tpu import launch
-from tests.checkpoints import run_command
-from tests.splash import pretending, splash_kernels
+from tests.support.checkpoints import run_command
+from tests.support.splash import pretending, splash_kernels
 
 
 @pytest.fixture(autouse=True)

@@ -6,8 +6,8 @@ import pickle
 import pytest
 
 from flaxmodels.configs import ModernBertConfig, UltrabertConfig, config_from_dict
-from flaxmodels.configs.errors import UserError
-from tests.helpers import FAMILIES, tiny_settings
+from flaxmodels.errors import UserError
+from tests.support.helpers import FAMILIES, tiny_settings
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 LINEAR = {"rope_type": "linear", "factor": 2.0}

@@ -6,9 +6,9 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run_files import load_run_config, presets, to_yaml
-from tests.fuzzing import altered, capped, damaged, fuzz, odd_values
+from flaxmodels.errors import UserError
+from tests.support.fuzzing import altered, capped, damaged, fuzz, odd_values
 
 BOMB = "a0: &a0 {x: 1}\n" + "".join(
     f"a{n}: &a{n} {{<<: [{', '.join([f'*a{n - 1}'] * 30)}]}}\n" for n in range(1, 7)

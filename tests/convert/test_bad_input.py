@@ -16,9 +16,9 @@ from safetensors.numpy import load_file, save_file
 import flaxmodels as fm
 from flaxmodels.configs import config_from_dict
 from flaxmodels.convert import peft, sentence_transformers, tensors
-from tests.checkpoints import edit_json, run_command, tiny_loaded
-from tests.fuzzing import altered, capped, damaged, fuzz
-from tests.helpers import DECODERS, FAMILIES, tiny_settings
+from tests.support.checkpoints import edit_json, run_command, tiny_loaded
+from tests.support.fuzzing import altered, capped, damaged, fuzz
+from tests.support.helpers import DECODERS, FAMILIES, tiny_settings
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 

@@ -17,9 +17,9 @@ from flaxmodels.convert import copying, tensors
 from flaxmodels.convert.folders import open_folder
 from flaxmodels.convert.stored import DTYPES, flatten
 from flaxmodels.loading.accounting import flat_shapes
-from tests.checkpoints import assert_same_params, tiny_loaded
-from tests.fuzzing import fuzz
-from tests.helpers import DECODERS, FAMILIES, tiny_settings
+from tests.support.checkpoints import assert_same_params, tiny_loaded
+from tests.support.fuzzing import fuzz
+from tests.support.helpers import DECODERS, FAMILIES, tiny_settings
 
 sizes, dtypes = st.integers(1, 600), st.sampled_from(DTYPES)
 

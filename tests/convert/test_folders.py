@@ -15,7 +15,7 @@ import flaxmodels as fm
 from flaxmodels.convert import staging
 from flaxmodels.convert.folders import list_files, open_folder
 from flaxmodels.loading import loaded_model
-from tests.checkpoints import (
+from tests.support.checkpoints import (
     MODERNBERT,
     assert_same_params,
     edit_json,

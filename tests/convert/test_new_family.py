@@ -6,8 +6,8 @@ import pytest
 
 import flaxmodels as fm
 from flaxmodels.models import families
-from tests.checkpoints import assert_same_params
-from tests.helpers import tiny_settings, torch_model
+from tests.support.checkpoints import assert_same_params
+from tests.support.helpers import tiny_settings, torch_model
 from tests.test_docs import ROOT, examples
 
 

@@ -11,8 +11,8 @@ from safetensors.numpy import load_file, save_file
 
 import flaxmodels as fm
 from flaxmodels.convert import tensors
-from tests.checkpoints import assert_same_params, edit_json, torch_folder
-from tests.helpers import (
+from tests.support.checkpoints import assert_same_params, edit_json, torch_folder
+from tests.support.helpers import (
     ENCODER_HEADS,
     FAMILIES,
     assert_close,

@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 
 import flaxmodels as fm
-from tests.checkpoints import tiny_tokenizer
+from tests.support.checkpoints import tiny_tokenizer
 
 QUERY_PROMPT = "Question: "
 

@@ -13,9 +13,9 @@ from scipy import stats
 import flaxmodels as fm
 from flaxmodels.evaluation import retrieval
 from flaxmodels.evaluation.correlation import pearson, spearman
-from tests.checkpoints import edit_json, tiny_loaded, torch_folder
 from tests.evaluation import samples
 from tests.evaluation.samples import benchmarks, small_beir, write_beir, write_lines
+from tests.support.checkpoints import edit_json, tiny_loaded, torch_folder
 
 METRICS = ("ndcg@10", "recall@10", "recall@100", "mrr@10")
 ALONE = {"mesh": None, "batch_tokens": 256}

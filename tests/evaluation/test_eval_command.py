@@ -8,8 +8,8 @@ import pytest
 import flaxmodels as fm
 from flaxmodels.evaluation import provenance
 from flaxmodels.sharding import make_mesh
-from tests.checkpoints import run_command, tiny_loaded
 from tests.evaluation.samples import sentences, write_lines
+from tests.support.checkpoints import run_command, tiny_loaded
 
 
 @pytest.fixture(scope="module")

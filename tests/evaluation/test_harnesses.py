@@ -8,9 +8,9 @@ import jax
 import pytest
 
 import flaxmodels as fm
-from tests.checkpoints import SMOLLM2, published, torch_folder
 from tests.evaluation import samples
 from tests.evaluation.samples import causal_tokenizer, sentences, write_lines
+from tests.support.checkpoints import SMOLLM2, published, torch_folder
 
 pytestmark = pytest.mark.slow
 

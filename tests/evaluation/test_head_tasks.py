@@ -16,9 +16,9 @@ from flaxmodels.evaluation.ner import NamedEntities, entity_metrics
 from flaxmodels.evaluation.qa import QuestionAnswering, answer_metrics
 from flaxmodels.pipelines import TextClassificationPipeline
 from flaxmodels.targets.classes import MULTIPLE, REGRESSION, SINGLE
-from tests.checkpoints import tiny_loaded, torch_folder, ultrabert_tokenizer
 from tests.evaluation.samples import sentences, write_lines
-from tests.heads import TAGS, answer_loss, scored_answers, word_logits
+from tests.support.checkpoints import tiny_loaded, torch_folder, ultrabert_tokenizer
+from tests.support.heads import TAGS, answer_loss, scored_answers, word_logits
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")

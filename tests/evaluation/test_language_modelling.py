@@ -10,9 +10,9 @@ import flaxmodels as fm
 from flaxmodels.evaluation import log_probs
 from flaxmodels.evaluation.language_modelling import MaskedLoss, causal_probes
 from flaxmodels.sharding import make_mesh
-from tests.checkpoints import tiny_loaded, tiny_tokenizer, torch_folder
 from tests.evaluation.samples import benchmarks, causal_tokenizer, sentences, write_lines
-from tests.helpers import VOCAB_SIZE, tiny_model
+from tests.support.checkpoints import tiny_loaded, tiny_tokenizer, torch_folder
+from tests.support.helpers import VOCAB_SIZE, tiny_model
 
 TEXTS = sentences(9, longest=20)
 ALONE = {"mesh": None, "batch_tokens": 64}

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import flaxmodels as fm
-from tests.checkpoints import MODERNBERT, SMOLLM2, edit_json, published, ultrabert_tokenizer
 from tests.evaluation.samples import benchmarks
+from tests.support.checkpoints import MODERNBERT, SMOLLM2, edit_json, published, ultrabert_tokenizer
 
 pytestmark = pytest.mark.slow
 

@@ -15,9 +15,9 @@ from safetensors.numpy import load_file, save_file
 import flaxmodels as fm
 from flaxmodels.evaluation import verification
 from flaxmodels.evaluation.verification import trace
-from tests.checkpoints import edit_json, run_command, tiny_tokenizer, torch_folder
 from tests.evaluation.samples import add_embedding_files, causal_tokenizer
-from tests.fuzzing import altered, capped, fuzz
+from tests.support.checkpoints import edit_json, run_command, tiny_tokenizer, torch_folder
+from tests.support.fuzzing import altered, capped, fuzz
 
 slow = pytest.mark.slow
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import flaxmodels as fm
-from tests.checkpoints import torch_folder
+from tests.support.checkpoints import torch_folder
 
 SPECIAL = ["<pad>", "<eos>", "<bos>", "<unk>", "<start_of_turn>", "<end_of_turn>"]
 TEMPLATE = (

@@ -11,7 +11,7 @@ import pytest
 import flaxmodels as fm
 from flaxmodels.attention import attention
 from flaxmodels.attention.cached import attend_to_stack
-from tests.helpers import assert_close, to_numpy
+from tests.support.helpers import assert_close, to_numpy
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.usefixtures("quick_compile")

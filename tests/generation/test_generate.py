@@ -13,7 +13,7 @@ from flaxmodels.generation import GenerationConfig, batch, complete
 from flaxmodels.generation.sampling import Sampler
 from flaxmodels.ops import cpu_matmul
 from flaxmodels.sharding import make_mesh
-from tests.checkpoints import counting_compilations, tiny_loaded
+from tests.support.checkpoints import counting_compilations, tiny_loaded
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")

@@ -15,8 +15,8 @@ from flaxmodels.generation.sampling import Sampler
 from flaxmodels.models import param_shapes
 from flaxmodels.ops import compiler
 from flaxmodels.sharding import make_mesh, param_shardings
-from tests.checkpoints import abstract_params
-from tests.h100 import absent_h100s
+from tests.support.checkpoints import abstract_params
+from tests.support.h100 import absent_h100s
 
 pytestmark = pytest.mark.slow
 

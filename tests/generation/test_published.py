@@ -5,7 +5,7 @@ import pytest
 
 import flaxmodels as fm
 from flaxmodels.generation.prompts import chat_ids, end_of_turn_ids, text_ids
-from tests.checkpoints import SMOLLM2, published
+from tests.support.checkpoints import SMOLLM2, published
 
 TEXTS = [
     "The capital of France is",

@@ -13,7 +13,7 @@ from flaxmodels.generation import chat as chat_module
 from flaxmodels.generation.prompts import chat_ids, end_of_turn_ids, text_ids
 from flaxmodels.generation.text import GrowingText
 from flaxmodels.sharding import make_mesh
-from tests.checkpoints import run_command
+from tests.support.checkpoints import run_command
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from flaxmodels.layers.norm import Norm
-from tests.helpers import assert_close
+from tests.support.helpers import assert_close
 
 X, D_X = 3 + 20 * np.random.default_rng(0).standard_normal((2, 2, 50, 64), np.float32)
 # Checkpoints hold scales that are negative, tiny or zero.

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.layers.segments import count_segments, number_segments, pool, segment_positions
 
 pytestmark = pytest.mark.usefixtures("quick_compile")

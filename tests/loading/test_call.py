@@ -6,8 +6,8 @@ import pytest
 from jax.sharding import PartitionSpec
 
 import flaxmodels as fm
-from tests.checkpoints import assert_same_params, counting_compilations, tiny_loaded
-from tests.helpers import ENCODER_HEADS, assert_close, tiny_batch
+from tests.support.checkpoints import assert_same_params, counting_compilations, tiny_loaded
+from tests.support.helpers import ENCODER_HEADS, assert_close, tiny_batch
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 

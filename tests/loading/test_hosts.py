@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.checkpoints import tiny_loaded
+from tests.support.checkpoints import tiny_loaded
 
 PROGRAM = """
 import sys

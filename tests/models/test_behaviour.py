@@ -9,9 +9,9 @@ import pytest
 
 from flaxmodels import models, sharding
 from flaxmodels.attention import attention
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.layers.stack import REMAT_POLICIES
-from tests.helpers import FAMILIES, VOCAB_SIZE, assert_close, tiny_batch, tiny_model
+from tests.support.helpers import FAMILIES, VOCAB_SIZE, assert_close, tiny_batch, tiny_model
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 

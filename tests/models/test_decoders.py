@@ -12,9 +12,16 @@ import flaxmodels as fm
 from flaxmodels import models
 from flaxmodels.configs import config_from_dict
 from flaxmodels.layers.activations import activate
-from tests.checkpoints import assert_same_params
-from tests.helpers import DECODERS, VOCAB_SIZE, assert_close, tiny_model, tiny_settings, to_numpy
 from tests.models.test_parity import BATCH, REAL, SEQUENCE, TOKEN, check, pair, run_torch, torch
+from tests.support.checkpoints import assert_same_params
+from tests.support.helpers import (
+    DECODERS,
+    VOCAB_SIZE,
+    assert_close,
+    tiny_model,
+    tiny_settings,
+    to_numpy,
+)
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 

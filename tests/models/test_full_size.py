@@ -9,7 +9,7 @@ import pytest
 import flaxmodels as fm
 from flaxmodels.configs import config_from_dict
 from flaxmodels.models import UltrabertModel, param_shapes
-from tests.helpers import ENCODER_HEADS, assert_close, torch_model
+from tests.support.helpers import ENCODER_HEADS, assert_close, torch_model
 
 
 @pytest.fixture

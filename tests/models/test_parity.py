@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import flaxmodels as fm
-from tests.helpers import (
+from tests.support.helpers import (
     FAMILIES,
     VOCAB_SIZE,
     assert_close,

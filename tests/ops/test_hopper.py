@@ -10,7 +10,7 @@ import pytest
 from flaxmodels.attention import attention
 from flaxmodels.diagnosis import first_use
 from flaxmodels.layers.activations import activate
-from tests.hopper import hopper_kernels
+from tests.support.hopper import hopper_kernels
 
 IS_INTERPRETED = jax.default_backend() == "cpu"
 

@@ -20,10 +20,10 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 from flaxmodels.attention import attention
 from flaxmodels.ops import hopper, trials, trust
-from tests.checkpoints import run_command
-from tests.cudnn import AMPERE, HOPPER, cudnn_kernels
-from tests.helpers import assert_close, tiny_model
-from tests.hopper import hopper_kernels
+from tests.support.checkpoints import run_command
+from tests.support.cudnn import AMPERE, HOPPER, cudnn_kernels
+from tests.support.helpers import assert_close, tiny_model
+from tests.support.hopper import hopper_kernels
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the CPU stands in")
 
@@ -34,7 +34,7 @@ import sys
 import jax
 from flaxmodels.diagnosis import first_use
 from flaxmodels.ops import cudnn
-from tests.cudnn import cudnn_kernels
+from tests.support.cudnn import cudnn_kernels
 
 first_use.SAMPLES, attend = {{"packed": first_use.SAMPLES["packed"]}}, cudnn.attend
 

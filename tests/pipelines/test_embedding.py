@@ -6,14 +6,14 @@ import pytest
 
 import flaxmodels as fm
 from flaxmodels.convert.sentence_transformers import POOLING_FLAGS
-from tests.checkpoints import (
+from tests.support.checkpoints import (
     counting_compilations,
     edit_json,
     tiny_loaded,
     torch_folder,
     ultrabert_tokenizer,
 )
-from tests.helpers import FAMILIES, assert_close
+from tests.support.helpers import FAMILIES, assert_close
 
 sentence_transformers = pytest.importorskip("sentence_transformers")
 

@@ -7,14 +7,14 @@ import pytest
 import flaxmodels as fm
 from flaxmodels.pipelines import Placed
 from flaxmodels.sharding import make_mesh
-from tests.checkpoints import (
+from tests.support.checkpoints import (
     assert_same_guesses,
     tiny_loaded,
     tiny_tokenizer,
     torch_folder,
     ultrabert_tokenizer,
 )
-from tests.helpers import FAMILIES, assert_close
+from tests.support.helpers import FAMILIES, assert_close
 
 transformers = pytest.importorskip("transformers")
 

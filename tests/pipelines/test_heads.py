@@ -10,15 +10,15 @@ import pytest
 import flaxmodels as fm
 from flaxmodels.pipelines.entities import TaggedText
 from flaxmodels.sharding import make_mesh
-from tests.checkpoints import (
+from tests.support.checkpoints import (
     assert_same_guesses,
     run_command,
     tiny_loaded,
     torch_folder,
     ultrabert_tokenizer,
 )
-from tests.heads import TAGS, scored_answers
-from tests.helpers import assert_close
+from tests.support.heads import TAGS, scored_answers
+from tests.support.helpers import assert_close
 
 transformers = pytest.importorskip("transformers")
 

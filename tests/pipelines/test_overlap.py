@@ -10,7 +10,7 @@ import pytest
 from flaxmodels.pipelines.overlap import overlapped
 from flaxmodels.pipelines.packing import Batch
 from flaxmodels.sharding import make_mesh
-from tests.checkpoints import tiny_loaded
+from tests.support.checkpoints import tiny_loaded
 
 
 def batches(count, length=16):

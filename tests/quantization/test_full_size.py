@@ -12,8 +12,8 @@ from flaxmodels.convert.names import TABLES
 from flaxmodels.convert.pytorch import export_tensors
 from flaxmodels.convert.stored import flatten
 from flaxmodels.loading.accounting import flat_shapes
-from tests.checkpoints import published
-from tests.helpers import assert_close
+from tests.support.checkpoints import published
+from tests.support.helpers import assert_close
 
 pytestmark = pytest.mark.slow
 

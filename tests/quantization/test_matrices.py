@@ -11,7 +11,7 @@ from flaxmodels.ops import cpu_matmul
 from flaxmodels.ops.matmul import project
 from flaxmodels.quantization import SCHEMES, Quantized
 from flaxmodels.quantization.rounding import quantize_matrix
-from tests.helpers import assert_close
+from tests.support.helpers import assert_close
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 

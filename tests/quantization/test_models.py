@@ -8,9 +8,9 @@ import flaxmodels as fm
 from flaxmodels.convert.stored import flatten, unflatten
 from flaxmodels.quantization import Quantized
 from flaxmodels.sharding import make_mesh
-from tests.checkpoints import assert_same_params, edit_json, run_command, tiny_loaded
-from tests.helpers import assert_close, tiny_batch
 from tests.quantization.test_matrices import unpacked
+from tests.support.checkpoints import assert_same_params, edit_json, run_command, tiny_loaded
+from tests.support.helpers import assert_close, tiny_batch
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 

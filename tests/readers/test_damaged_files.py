@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flaxmodels import readers
-from tests.fuzzing import altered, capped, damaged, fuzz
 from tests.readers.samples import json_lines, parquet, said, table
+from tests.support.fuzzing import altered, capped, damaged, fuzz
 
 ANSWERS = {"text": ["b"], "answer_start": [2]}
 RECORDS = [

@@ -5,7 +5,7 @@ from flaxmodels.configs import config_from_dict
 from flaxmodels.readers import Labelled
 from flaxmodels.readers.values import ClassName
 from flaxmodels.targets.classes import MULTIPLE, REGRESSION, SINGLE, class_targets, with_classes_of
-from tests.helpers import tiny_settings
+from tests.support.helpers import tiny_settings
 
 
 def fitted(labels, names=(), asked=None, **settings):

@@ -5,7 +5,13 @@ import pytest
 import tokenizers
 
 import flaxmodels as fm
-from tests.checkpoints import MODERNBERT, SMOLLM2, published, tiny_tokenizer, ultrabert_tokenizer
+from tests.support.checkpoints import (
+    MODERNBERT,
+    SMOLLM2,
+    published,
+    tiny_tokenizer,
+    ultrabert_tokenizer,
+)
 
 transformers = pytest.importorskip("transformers")
 

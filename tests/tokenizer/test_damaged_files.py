@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import flaxmodels as fm
-from tests.checkpoints import tiny_tokenizer
-from tests.fuzzing import altered, capped, damaged, fuzz
+from tests.support.checkpoints import tiny_tokenizer
+from tests.support.fuzzing import altered, capped, damaged, fuzz
 
 TEMPLATE = "{% for turn in messages %}{{ cls_token + turn['content'] | trim }}{% endfor %}"
 TEMPLATES = [{"name": "default", "template": TEMPLATE}]

@@ -9,7 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import flaxmodels as fm
-from tests.checkpoints import MODERNBERT, SMOLLM2, published, tiny_tokenizer, ultrabert_tokenizer
+from tests.support.checkpoints import (
+    MODERNBERT,
+    SMOLLM2,
+    published,
+    tiny_tokenizer,
+    ultrabert_tokenizer,
+)
 
 TEXTS = ["Über 308 points,   ranking\n\tsixth. ", "\ufeff黑豹队的防守 🙂 x", "", " a"]
 

@@ -9,7 +9,7 @@ import tokenizers
 
 import flaxmodels as fm
 from flaxmodels.tokenizer.portable import portable
-from tests.checkpoints import MODERNBERT, published, tiny_tokenizer, ultrabert_tokenizer
+from tests.support.checkpoints import MODERNBERT, published, tiny_tokenizer, ultrabert_tokenizer
 
 TOKENIZER = tiny_tokenizer()
 A, B, C = TOKENIZER.convert_tokens_to_ids(["a", "b", "c"])

@@ -7,13 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import flaxmodels as fm
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import ObjectiveConfig
 from flaxmodels.configs.run_files import load_run_config
+from flaxmodels.errors import UserError
 from flaxmodels.train import train
 from flaxmodels.train.data.rows import Row
 from flaxmodels.train.objectives import CausalLM, SpecialTokens
-from tests.helpers import VOCAB_SIZE, assert_close, tiny_model, tiny_torch_model
+from tests.support.helpers import VOCAB_SIZE, assert_close, tiny_model, tiny_torch_model
 from tests.train import tiny
 
 pytestmark = pytest.mark.usefixtures("quick_compile")

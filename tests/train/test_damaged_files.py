@@ -12,8 +12,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run_files import load_run_config
+from flaxmodels.errors import UserError
 from flaxmodels.train import prepare, start, tokenize
 from flaxmodels.train.data import manifest
 from flaxmodels.train.data.rows import Rows
@@ -21,7 +21,7 @@ from flaxmodels.train.data.sources import find_source, open_stores
 from flaxmodels.train.logs import Logs
 from flaxmodels.train.monitor import held_out_summary
 from flaxmodels.train.run_folder import RunFolder
-from tests.fuzzing import altered, capped, damaged, fuzz
+from tests.support.fuzzing import altered, capped, damaged, fuzz
 from tests.train import tiny
 
 PLACES = [struct.pack("<q", place) for place in (1, 3, 40, 2**31, 2**62, -(2**63))]

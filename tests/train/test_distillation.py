@@ -15,15 +15,15 @@ import numpy as np
 import pytest
 
 import flaxmodels as fm
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import ObjectiveConfig
 from flaxmodels.configs.run_files import load_run_config
+from flaxmodels.errors import UserError
 from flaxmodels.sharding import make_mesh
 from flaxmodels.train import TrainStep, prune, train
 from flaxmodels.train.data.bpe import train_tokenizer
 from flaxmodels.train.data.rows import Row
 from flaxmodels.train.objectives import CausalLM, MaskedLM, SpecialTokens, vocabulary_loss
-from tests.helpers import VOCAB_SIZE, assert_close, tiny_model, tiny_torch_model
+from tests.support.helpers import VOCAB_SIZE, assert_close, tiny_model, tiny_torch_model
 from tests.train import tiny
 
 pytestmark = pytest.mark.usefixtures("quick_compile")

@@ -17,8 +17,8 @@ from flaxmodels.train import TrainStep, train
 from flaxmodels.train.data.examples import Example, collate
 from flaxmodels.train.objectives.contrastive import info_nce
 from flaxmodels.train.objectives.embed import Embed
-from tests.checkpoints import tiny_loaded
-from tests.helpers import assert_close
+from tests.support.checkpoints import tiny_loaded
+from tests.support.helpers import assert_close
 from tests.train.tuning import (
     assert_same_gradients,
     first_step,

@@ -17,8 +17,8 @@ from flaxmodels.train import checkpoints, train
 from flaxmodels.train.best import Best
 from flaxmodels.train.objectives import OBJECTIVES
 from flaxmodels.train.run_folder import RunFolder
-from tests.checkpoints import run_command, tiny_loaded
-from tests.helpers import assert_close
+from tests.support.checkpoints import run_command, tiny_loaded
+from tests.support.helpers import assert_close
 from tests.train.tiny import exported_bytes, losses, read_metrics
 from tests.train.tuning import tuning_config, words, write_records
 

@@ -8,9 +8,9 @@ import pytest
 import flaxmodels as fm
 from flaxmodels import readers
 from flaxmodels.train import train
-from tests.checkpoints import torch_folder
-from tests.heads import TAGS, answer_loss, word_logits
-from tests.helpers import assert_close
+from tests.support.checkpoints import torch_folder
+from tests.support.heads import TAGS, answer_loss, word_logits
+from tests.support.helpers import assert_close
 from tests.train.tuning import (
     assert_same_gradients,
     first_step,

@@ -11,8 +11,8 @@ from flaxmodels.configs.run import LoraConfig
 from flaxmodels.convert import peft as peft_files
 from flaxmodels.train import train
 from flaxmodels.train.lora import Lora
-from tests.checkpoints import edit_json, torch_folder
-from tests.helpers import assert_close, tiny_batch, tiny_torch_model
+from tests.support.checkpoints import edit_json, torch_folder
+from tests.support.helpers import assert_close, tiny_batch, tiny_torch_model
 from tests.train.tuning import (
     chat_tokenizer,
     first_step,

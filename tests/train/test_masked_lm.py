@@ -12,7 +12,7 @@ from flaxmodels.sharding import make_mesh
 from flaxmodels.train.data.rows import Row
 from flaxmodels.train.objectives import MaskedLM, SpecialTokens, vocabulary_loss
 from flaxmodels.train.step import TrainStep
-from tests.helpers import VOCAB_SIZE, tiny_model
+from tests.support.helpers import VOCAB_SIZE, tiny_model
 from tests.train.tiny import tiny_config
 
 pytestmark = pytest.mark.usefixtures("quick_compile")

@@ -7,7 +7,7 @@ from flaxmodels.configs.run import OptimizerConfig
 from flaxmodels.models import param_shapes
 from flaxmodels.sharding import path_names
 from flaxmodels.train.optimizer import learning_rate, muon_matrices, update_direction
-from tests.helpers import tiny_model
+from tests.support.helpers import tiny_model
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 

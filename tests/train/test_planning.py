@@ -6,12 +6,12 @@ import pytest
 
 from flaxmodels.cli import main
 from flaxmodels.configs import config_from_dict
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run_files import load_run_config
+from flaxmodels.errors import UserError
 from flaxmodels.sharding import make_mesh
 from flaxmodels.train import TrainStep, plan
 from flaxmodels.train.step import model_config
-from tests.h100 import absent_h100s
+from tests.support.h100 import absent_h100s
 
 
 @pytest.mark.parametrize("size", ["150M", "380M"])

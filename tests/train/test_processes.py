@@ -18,7 +18,7 @@ from etils import epath
 
 from flaxmodels.configs.run_files import to_yaml
 from flaxmodels.train.checkpoints import kept_steps
-from tests.checkpoints import tiny_loaded
+from tests.support.checkpoints import tiny_loaded
 from tests.train.tiny import exported_bytes, losses, read_metrics, store_of, tiny_config
 from tests.train.tuning import tuning_config, words, write_records
 

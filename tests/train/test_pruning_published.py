@@ -8,7 +8,7 @@ import pytest
 import flaxmodels as fm
 from flaxmodels.readers import read_lines
 from flaxmodels.train import prune
-from tests.checkpoints import SMOLLM2, published
+from tests.support.checkpoints import SMOLLM2, published
 
 
 @pytest.mark.slow

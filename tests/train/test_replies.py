@@ -8,8 +8,8 @@ import pytest
 import flaxmodels as fm
 from flaxmodels.train.frozen import read_weights
 from flaxmodels.train.objectives import replies
-from tests.checkpoints import tiny_tokenizer, torch_folder
-from tests.helpers import assert_close
+from tests.support.checkpoints import tiny_tokenizer, torch_folder
+from tests.support.helpers import assert_close
 from tests.train.tuning import (
     TEMPLATE,
     assert_same_gradients,

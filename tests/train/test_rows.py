@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.train.data import rows as rows_module
 from flaxmodels.train.data.files import RangedFile
 from flaxmodels.train.data.rows import Rows

@@ -16,7 +16,7 @@ from flaxmodels.train.data.stream import Corpus, training_batches
 from flaxmodels.train.objectives import MaskedLM, Objective, SpecialTokens, make_objective
 from flaxmodels.train.objectives.base import exported
 from flaxmodels.train.step import TrainStep
-from tests.helpers import VOCAB_SIZE, assert_close, tiny_model, tiny_torch_model
+from tests.support.helpers import VOCAB_SIZE, assert_close, tiny_model, tiny_torch_model
 from tests.train.tiny import assert_identical, rows_of, tiny_config
 
 pytestmark = pytest.mark.usefixtures("quick_compile")

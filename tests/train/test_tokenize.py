@@ -10,7 +10,7 @@ import tokenizers
 from etils import epath
 
 from flaxmodels.cli import main
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.train import tokenize
 from flaxmodels.train.data import documents as documents_module

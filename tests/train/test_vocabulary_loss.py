@@ -13,7 +13,7 @@ from flaxmodels.train.objectives.vocabulary_loss import (
     label_log_probs,
     loss_sums,
 )
-from tests.helpers import assert_close
+from tests.support.helpers import assert_close
 
 torch = pytest.importorskip("torch")
 functional = torch.nn.functional

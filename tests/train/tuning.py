@@ -19,8 +19,8 @@ from flaxmodels.train.frozen import read_config, read_weights
 from flaxmodels.train.layout import BatchLayout
 from flaxmodels.train.objectives import SpecialTokens, make_objective
 from flaxmodels.train.step import model_config
-from tests.checkpoints import tiny_tokenizer
-from tests.helpers import assert_close
+from tests.support.checkpoints import tiny_tokenizer
+from tests.support.helpers import assert_close
 
 TEMPLATE = (
     "[CLS]{% for m in messages %}{{ 'Q:' if m.role == 'user' else 'T:' }}{{ m.content }}[MASK]\n"

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.tokenizer import Tokenizer
 
 _END, _SEPARATOR, _MASK = _SPECIAL = ("<|endoftext|>", "<|sep|>", "<|mask|>")

@@ -10,8 +10,8 @@ import fsspec
 import pydantic
 from etils import epath
 
-from flaxmodels.configs.errors import UserError
 from flaxmodels.convert.folders import as_path, in_bucket
+from flaxmodels.errors import UserError
 
 PARTIAL = ".partial-"
 # A read from a bucket is mostly waiting.

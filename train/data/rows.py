@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 
 if TYPE_CHECKING:
     from flaxmodels.train.data.store import Store

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from etils import epath
 
-from flaxmodels.configs.errors import UserError
 from flaxmodels.convert.folders import as_path
+from flaxmodels.errors import UserError
 from flaxmodels.readers.sources import find_files
 from flaxmodels.train.data import manifest, python_docs
 from flaxmodels.train.data.files import READ_THREADS, write_file

@@ -13,7 +13,7 @@ from typing import IO, Any, ClassVar
 import numpy as np
 from etils import epath
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.train.data.files import REMAKE, RangedFile, replacing
 
 # Magic, version, dtype code, sequences, documents + 1. Then each sequence's length (int32), each

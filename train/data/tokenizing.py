@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from etils import epath
 
-from flaxmodels.configs.errors import UserError
 from flaxmodels.convert.folders import json_bytes
+from flaxmodels.errors import UserError
 from flaxmodels.readers.sources import find_files
 from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.train.data import manifest

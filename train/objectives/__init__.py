@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from flaxmodels.configs import ModelConfig
-from flaxmodels.configs.errors import check_choice
 from flaxmodels.configs.run import RunConfig
+from flaxmodels.errors import check_choice
 from flaxmodels.models import model_class
 from flaxmodels.train.objectives.base import (
     Objective,

@@ -11,8 +11,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from flaxmodels.configs import ModelConfig
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import RunConfig
+from flaxmodels.errors import UserError
 from flaxmodels.models import Model, init_params
 from flaxmodels.sharding import constrain, path_names
 from flaxmodels.train import tables

@@ -7,8 +7,8 @@ import numpy as np
 
 from flaxmodels import readers
 from flaxmodels.configs import ModelConfig
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import RunConfig
+from flaxmodels.errors import UserError
 from flaxmodels.evaluation.classification import class_metrics
 from flaxmodels.models.losses import sequence_loss
 from flaxmodels.targets import classes

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from flaxmodels import readers
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.train.frozen import Frozen
 from flaxmodels.train.objectives.base import BASE, Batch, Params, Terms
 from flaxmodels.train.objectives.records import sum_by_text

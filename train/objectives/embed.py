@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from flaxmodels import readers
-from flaxmodels.configs.errors import UserError, check_choice
 from flaxmodels.configs.fields import checked
 from flaxmodels.configs.run import RunConfig
 from flaxmodels.convert import sentence_transformers
+from flaxmodels.errors import UserError, check_choice
 from flaxmodels.models import Model
 from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.train.objectives.base import Batch, Params, Terms

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from flaxmodels.configs import ModelConfig
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import ObjectiveConfig, RunConfig
+from flaxmodels.errors import UserError
 from flaxmodels.models import Model, init_params
 from flaxmodels.models.losses import IGNORED
 from flaxmodels.sharding import constrain

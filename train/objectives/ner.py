@@ -7,8 +7,8 @@ import numpy as np
 
 from flaxmodels import readers
 from flaxmodels.configs import ModelConfig
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.run import RunConfig
+from flaxmodels.errors import UserError
 from flaxmodels.evaluation.ner import entity_metrics
 from flaxmodels.models.losses import IGNORED, cross_entropy
 from flaxmodels.targets.classes import Classes, with_labels

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flaxmodels.configs.errors import UserError
 from flaxmodels.convert.folders import GENERATION_CONFIG, json_bytes
+from flaxmodels.errors import UserError
 from flaxmodels.generation.prompts import end_of_turn_ids
 from flaxmodels.models.losses import IGNORED
 from flaxmodels.tokenizer import Tokenizer

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from flaxmodels.configs import ModelConfig
-from flaxmodels.configs.errors import UserError, check_choice
 from flaxmodels.convert import stored
+from flaxmodels.errors import UserError, check_choice
 from flaxmodels.loading.loaded_model import LoadedModel, to_host
 from flaxmodels.loading.loader import load
 from flaxmodels.quantization import scheme_of

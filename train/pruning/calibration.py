@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from etils import epath
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.loading import inputs
 from flaxmodels.loading.loaded_model import LoadedModel
 from flaxmodels.pipelines.progress import progress_bar

@@ -15,7 +15,7 @@ import numpy as np
 from flax import traverse_util
 
 from flaxmodels.configs import ModelConfig
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.inference import jit_inference
 from flaxmodels.loading.loaded_model import LoadedModel, to_host
 from flaxmodels.models import Model

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 
 from flaxmodels.configs import ModelConfig
-from flaxmodels.configs.errors import UserError, check_choice
+from flaxmodels.errors import UserError, check_choice
 from flaxmodels.train.described import described_config
 
 _WIDTHS = (

@@ -11,9 +11,9 @@ import numpy as np
 from flaxmodels import loading
 from flaxmodels.attention import backends
 from flaxmodels.configs import ModelConfig
-from flaxmodels.configs.errors import UserError, check_choice
 from flaxmodels.convert.folders import as_path, hub_options_in, is_hub_id, open_folder
 from flaxmodels.convert.stored import DTYPES
+from flaxmodels.errors import UserError, check_choice
 from flaxmodels.evaluation import provenance
 from flaxmodels.evaluation.task import on_all_devices
 from flaxmodels.evaluation.verification.pytorch import trace_pytorch

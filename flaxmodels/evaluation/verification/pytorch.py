@@ -11,12 +11,12 @@ import numpy as np
 
 from flaxmodels import models
 from flaxmodels.configs import ModelConfig
-from flaxmodels.configs.errors import UserError
 from flaxmodels.convert import tensors
 from flaxmodels.convert.folders import CONFIG, Folder, json_bytes
 from flaxmodels.convert.names import TABLES
 from flaxmodels.convert.pytorch import PyTorchWeights
 from flaxmodels.convert.stored import NO_HEAD
+from flaxmodels.errors import UserError
 from flaxmodels.evaluation.verification.settings import settings_of
 from flaxmodels.evaluation.verification.trace import Trace
 from flaxmodels.loading.accounting import flat_shapes, refuse_faults, stored_head

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from flaxmodels.configs import ModelConfig
-from flaxmodels.configs.errors import UserError
 from flaxmodels.convert.folders import GENERATION_CONFIG, parse_json
 from flaxmodels.convert.sentence_transformers import embedding_config
+from flaxmodels.errors import UserError
 from flaxmodels.tokenizer import Tokenizer
 
 

@@ -9,7 +9,6 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from flaxmodels.configs.errors import UserError
 from flaxmodels.configs.fields import Size, checked
 from flaxmodels.convert.folders import (
     as_path,
@@ -19,6 +18,7 @@ from flaxmodels.convert.folders import (
     json_bytes,
     parse_json,
 )
+from flaxmodels.errors import UserError
 from flaxmodels.models import HEADS
 
 VERSION = 1

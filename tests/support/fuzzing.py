@@ -11,7 +11,7 @@ from pathlib import Path
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 
 
 def fuzz(examples=50):

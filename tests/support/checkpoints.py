@@ -17,7 +17,7 @@ from flaxmodels.cli import main
 from flaxmodels.convert.folders import open_folder
 from flaxmodels.convert.stored import flatten, unflatten
 from flaxmodels.loading.quantized import abstract_matrix, is_quantizable
-from tests.helpers import tiny_model, tiny_torch_model
+from tests.support.helpers import tiny_model, tiny_torch_model
 
 MODERNBERT = "answerdotai/ModernBERT-base"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

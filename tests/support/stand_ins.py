@@ -1,6 +1,6 @@
 """Tiny random checkpoints under the names of published ones, for examples to load."""
 
-from tests.checkpoints import torch_folder, ultrabert_tokenizer
+from tests.support.checkpoints import torch_folder, ultrabert_tokenizer
 
 STAND_INS = {
     "dmis-lab/UltraBERT-150M": ("ultrabert", "masked-lm"),

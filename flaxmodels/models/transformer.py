@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from flaxmodels.configs import ModelConfig
-from flaxmodels.configs.errors import UserError
+from flaxmodels.errors import UserError
 from flaxmodels.layers.cache import KVCache, check_cache
 from flaxmodels.layers.context import Context, Record
 from flaxmodels.layers.rope import rotation

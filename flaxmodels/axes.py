@@ -1,0 +1,1 @@
+"""The one table of what the axes of each weight mean."""
