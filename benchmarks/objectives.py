@@ -93,8 +93,9 @@ def _checked(prepare: Callable[[Job], Call], job: Job) -> Call:
 
 def _our_step(job: Job) -> Call:
     from flaxmodels.configs.run_files import load_run_config
-    from flaxmodels.train import prepare, trainer
-    from flaxmodels.train.run_folder import RunFolder
+    from flaxmodels.train import trainer
+    from flaxmodels.train.run import prepare
+    from flaxmodels.train.run.folder import RunFolder
 
     config = load_run_config(job.preset, job.our_settings() | {"steps": 10**6})
     prepare.prepare(config, run := RunFolder(new_path()), None)

@@ -30,7 +30,7 @@ def rows() -> Iterator[Row]:
 def _our_saving(small: bool) -> Callable[..., Call]:
     from etils import epath
 
-    from flaxmodels.train import checkpoints
+    from flaxmodels.train.run import checkpoints
 
     step = training.our_step(_SETTINGS, small)
     state = training.our_state(step, small)
@@ -56,7 +56,7 @@ def _our_resuming(small: bool) -> Call:
 def _our_restored(step: Any, folder: Path) -> Any:
     from etils import epath
 
-    from flaxmodels.train import checkpoints
+    from flaxmodels.train.run import checkpoints
 
     state = checkpoints.restore(epath.Path(folder / "1"), step.abstract_state)
     return state.params["model"]["embed_tokens"]["embedding"][-1]

@@ -132,7 +132,7 @@ def test_flops_are_those_that_training_counts(benchmarks, length):
     from flaxmodels.configs.run_files import load_run_config
     from flaxmodels.models import UltrabertForMaskedLM
     from flaxmodels.train.flops import language_model_flops
-    from flaxmodels.train.step import model_config
+    from flaxmodels.train.model_configs import model_config
 
     model = UltrabertForMaskedLM(model_config(load_run_config("ultrabert-150m")))
     forward = benchmarks.models.ultrabert_flops(length) + benchmarks.models.ultrabert_head_flops()

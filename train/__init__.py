@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from flaxmodels.train.data.tokenizing import tokenize as tokenize
-    from flaxmodels.train.planning import plan as plan
+    from flaxmodels.train.planner import plan as plan
     from flaxmodels.train.pruning.api import prune as prune
     from flaxmodels.train.step import TrainStep as TrainStep
     from flaxmodels.train.trainer import train as train
 
 _MODULES = {
     "TrainStep": "step",
-    "plan": "planning",
+    "plan": "planner",
     "prune": "pruning.api",
     "tokenize": "data.tokenizing",
     "train": "trainer",

@@ -10,14 +10,14 @@ from typing import Any
 import jax
 
 from flaxmodels.errors import UserError
-from flaxmodels.train.best import Best
-from flaxmodels.train.checkpoints import Record, Saver, way_back
 from flaxmodels.train.cluster import as_on_primary, stop_requests
-from flaxmodels.train.feeds import Feed
-from flaxmodels.train.logs import Line, Logs
-from flaxmodels.train.monitor import Monitor
 from flaxmodels.train.objectives.base import Batch
-from flaxmodels.train.run_folder import RunFolder
+from flaxmodels.train.run.best import Best
+from flaxmodels.train.run.checkpoints import Record, Saver, way_back
+from flaxmodels.train.run.feeds import Feed
+from flaxmodels.train.run.folder import RunFolder
+from flaxmodels.train.run.logs import Line, Logs
+from flaxmodels.train.run.monitor import Monitor
 from flaxmodels.train.step import TrainState, TrainStep
 
 _logger = logging.getLogger(__name__)

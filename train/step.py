@@ -13,20 +13,20 @@ import optax
 from flax import struct
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from flaxmodels.configs import ModelConfig, config_class
 from flaxmodels.configs.run import RunConfig
 from flaxmodels.errors import UserError
 from flaxmodels.ops import compiler, tpu
 from flaxmodels.sharding import param_shardings
+from flaxmodels.train.data.layout import BatchLayout
 from flaxmodels.train.data.rows import Row
-from flaxmodels.train.fitting import fastest_that_fits, usable_bytes
 from flaxmodels.train.frozen import Frozen
-from flaxmodels.train.layout import BatchLayout
 from flaxmodels.train.lora import Lora
-from flaxmodels.train.memory import MemoryEstimate, table_gradient_bytes
+from flaxmodels.train.model_configs import model_config
 from flaxmodels.train.objectives import Objective, SpecialTokens, TextObjective, make_objective
 from flaxmodels.train.objectives.base import BASE, Batch, Params, Terms, with_layer_settings
 from flaxmodels.train.optimizer import learning_rate, update_direction
+from flaxmodels.train.planning.fitting import fastest_that_fits, usable_bytes
+from flaxmodels.train.planning.memory import MemoryEstimate, table_gradient_bytes
 
 _INIT_STREAM, _DROPOUT_STREAM, _LORA_STREAM = range(3)
 # Beyond this share of a device's memory, the tables' gradients are reduced in each micro-batch.
@@ -41,19 +41,6 @@ class TrainState:
     params: Any
     optimizer: Any
     frozen: Any
-
-
-def model_config(config: RunConfig, start: ModelConfig | None = None) -> ModelConfig:
-    """The run's `model` settings, laid over the config of the weights it starts from."""
-    changes = dict(config.model)
-    family = changes.pop("model_type", start.model_type if start else None)
-    if start is None:
-        # Through `replace`, for a misspelt key to be an error.
-        known = config_class(family).__dataclass_fields__
-        start = config_class(family).from_dict({k: v for k, v in changes.items() if k in known})
-    elif family != start.model_type:
-        raise UserError(f"model.model_type is {family}, but the weights are {start.model_type}'s.")
-    return start.replace(**changes)
 
 
 class TrainStep:

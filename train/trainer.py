@@ -17,15 +17,10 @@ from flaxmodels.convert.staging import check_destination
 from flaxmodels.errors import UserError
 from flaxmodels.loading.loader import usage_files
 from flaxmodels.ops import trust
-from flaxmodels.train import checkpoints, cluster, prepare, start
-from flaxmodels.train.best import Best
-from flaxmodels.train.checkpoints import Record, Saver
+from flaxmodels.train import cluster
 from flaxmodels.train.data.files import write_file
-from flaxmodels.train.exporting import export
-from flaxmodels.train.feeds import Feed, RecordFeed, TextFeed
+from flaxmodels.train.data.layout import BatchLayout
 from flaxmodels.train.frozen import read_weights
-from flaxmodels.train.layout import BatchLayout
-from flaxmodels.train.logs import Line, Logs, wandb_module
 from flaxmodels.train.loop import Loop
 from flaxmodels.train.objectives import (
     Objective,
@@ -35,7 +30,13 @@ from flaxmodels.train.objectives import (
     objective_class,
 )
 from flaxmodels.train.objectives.base import BASE
-from flaxmodels.train.run_folder import RunFolder
+from flaxmodels.train.run import checkpoints, prepare, start
+from flaxmodels.train.run.best import Best
+from flaxmodels.train.run.checkpoints import Record, Saver
+from flaxmodels.train.run.export import export
+from flaxmodels.train.run.feeds import Feed, RecordFeed, TextFeed
+from flaxmodels.train.run.folder import RunFolder
+from flaxmodels.train.run.logs import Line, Logs, wandb_module
 from flaxmodels.train.step import TrainState, TrainStep
 
 _logger = logging.getLogger(__name__)

@@ -18,7 +18,8 @@ from flaxmodels.generation.sampling import Sampler
 from flaxmodels.layers.cache import KVCache
 from flaxmodels.ops import compiler
 from flaxmodels.sharding import make_mesh
-from flaxmodels.train.step import TrainStep, model_config
+from flaxmodels.train.model_configs import model_config
+from flaxmodels.train.step import TrainStep
 
 # With this, the compiler notes its own estimate of each fusion's time.
 _WITH_COSTS = {"xla_gpu_collect_cost_model_stats": True}

@@ -26,8 +26,8 @@ def train(config: Config, settings: Settings = None, json: JsonFlag = False) -> 
 
     run_config = load_run_config(config, settings or ())  # A typo need not wait for JAX to load.
     import flaxmodels.train
-    from flaxmodels.train.checkpoints import SaveError
-    from flaxmodels.train.monitor import held_out_summary
+    from flaxmodels.train.run.checkpoints import SaveError
+    from flaxmodels.train.run.monitor import held_out_summary
 
     try:
         with _stdout_on_stderr() if run_config.distributed else contextlib.nullcontext():

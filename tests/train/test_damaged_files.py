@@ -14,13 +14,14 @@ from hypothesis import strategies as st
 
 from flaxmodels.configs.run_files import load_run_config
 from flaxmodels.errors import UserError
-from flaxmodels.train import prepare, start, tokenize
+from flaxmodels.train import tokenize
 from flaxmodels.train.data import manifest
 from flaxmodels.train.data.rows import Rows
 from flaxmodels.train.data.sources import find_source, open_stores
-from flaxmodels.train.logs import Logs
-from flaxmodels.train.monitor import held_out_summary
-from flaxmodels.train.run_folder import RunFolder
+from flaxmodels.train.run import prepare, start
+from flaxmodels.train.run.folder import RunFolder
+from flaxmodels.train.run.logs import Logs
+from flaxmodels.train.run.monitor import held_out_summary
 from tests.support.fuzzing import altered, capped, damaged, fuzz
 from tests.train import tiny
 

@@ -13,10 +13,11 @@ from safetensors.numpy import load_file
 
 import flaxmodels as fm
 from flaxmodels.configs.run_files import load_run_config, to_yaml
-from flaxmodels.train import checkpoints, train
-from flaxmodels.train.best import Best
+from flaxmodels.train import train
 from flaxmodels.train.objectives import OBJECTIVES
-from flaxmodels.train.run_folder import RunFolder
+from flaxmodels.train.run import checkpoints
+from flaxmodels.train.run.best import Best
+from flaxmodels.train.run.folder import RunFolder
 from tests.support.checkpoints import run_command, tiny_loaded
 from tests.support.helpers import assert_close
 from tests.train.tiny import exported_bytes, losses, read_metrics

@@ -10,10 +10,11 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from flaxmodels.configs.run_files import load_run_config
 from flaxmodels.sharding import MESH_AXES, make_mesh
-from flaxmodels.train import TrainStep, fitting, plan, step, train
+from flaxmodels.train import TrainStep, plan, step, train
 from flaxmodels.train.chips import CHIPS
-from flaxmodels.train.memory import memory_per_device
 from flaxmodels.train.objectives.vocabulary_loss import CHUNK_LOGITS, chunking, logit_bytes
+from flaxmodels.train.planning import fitting
+from flaxmodels.train.planning.memory import memory_per_device
 from tests.train import tiny
 
 REMATS = ("none", "save_matmuls", "save_attention", "full")

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from flaxmodels.sharding import make_mesh
 from flaxmodels.train.data.examples import Example
+from flaxmodels.train.data.layout import BatchLayout
 from flaxmodels.train.data.packed import ABSENT, PackedBatches
-from flaxmodels.train.layout import BatchLayout
 from flaxmodels.train.objectives.records import pool, unpack
 
 

@@ -10,7 +10,7 @@ from flaxmodels.configs.run_files import load_run_config
 from flaxmodels.errors import UserError
 from flaxmodels.sharding import make_mesh
 from flaxmodels.train import TrainStep, plan
-from flaxmodels.train.step import model_config
+from flaxmodels.train.model_configs import model_config
 from tests.support.h100 import absent_h100s
 
 

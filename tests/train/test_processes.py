@@ -17,7 +17,7 @@ import pytest
 from etils import epath
 
 from flaxmodels.configs.run_files import to_yaml
-from flaxmodels.train.checkpoints import kept_steps
+from flaxmodels.train.run.checkpoints import kept_steps
 from tests.support.checkpoints import tiny_loaded
 from tests.train.tiny import exported_bytes, losses, read_metrics, store_of, tiny_config
 from tests.train.tuning import tuning_config, words, write_records
@@ -93,7 +93,7 @@ jax.distributed.initialize(address, 4, int(number), cluster_detection_method="de
                            coordinator_bind_address=address)
 from flaxmodels.sharding import make_mesh
 from flaxmodels.train.data import rows, store as stores, stream
-from flaxmodels.train.layout import BatchLayout
+from flaxmodels.train.data.layout import BatchLayout
 
 class Records:
     read = []

@@ -14,7 +14,7 @@ from flaxmodels.errors import UserError
 from flaxmodels.sharding import make_mesh
 from flaxmodels.train import prune
 from flaxmodels.train.data.rows import Row
-from flaxmodels.train.described import described_config
+from flaxmodels.train.model_configs import described_config
 from flaxmodels.train.pruning.importance import activation_scores
 from flaxmodels.train.pruning.target import changed_widths, target_config
 from tests.support.helpers import VOCAB_SIZE, assert_close, tiny_model, tiny_torch_model

@@ -22,13 +22,14 @@ from flaxmodels.cli import main
 from flaxmodels.configs.run_files import to_yaml
 from flaxmodels.errors import UserError
 from flaxmodels.sharding import make_mesh
-from flaxmodels.train import TrainStep, checkpoints, tokenize, train
+from flaxmodels.train import TrainStep, tokenize, train
 from flaxmodels.train.data.stream import Corpus, training_batches
 from flaxmodels.train.loop import Loop
-from flaxmodels.train.monitor import Monitor
 from flaxmodels.train.objectives import make_objective
-from flaxmodels.train.prepare import open_corpus, read_model, special_tokens
-from flaxmodels.train.run_folder import RunFolder
+from flaxmodels.train.run import checkpoints
+from flaxmodels.train.run.folder import RunFolder
+from flaxmodels.train.run.monitor import Monitor
+from flaxmodels.train.run.prepare import open_corpus, read_model, special_tokens
 from tests.support.helpers import assert_close
 from tests.train import tiny
 from tests.train.tiny import assert_identical, exported_bytes, losses, read_metrics, tiny_config

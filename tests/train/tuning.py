@@ -14,11 +14,11 @@ from flaxmodels.convert.pytorch import export_tensors
 from flaxmodels.loading.loader import usage_files
 from flaxmodels.sharding import make_mesh
 from flaxmodels.train import TrainStep
-from flaxmodels.train.feeds import RecordFeed
+from flaxmodels.train.data.layout import BatchLayout
 from flaxmodels.train.frozen import read_config, read_weights
-from flaxmodels.train.layout import BatchLayout
+from flaxmodels.train.model_configs import model_config
 from flaxmodels.train.objectives import SpecialTokens, make_objective
-from flaxmodels.train.step import model_config
+from flaxmodels.train.run.feeds import RecordFeed
 from tests.support.checkpoints import tiny_tokenizer
 from tests.support.helpers import assert_close
 

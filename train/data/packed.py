@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from flaxmodels.train.data.examples import Example, collate
-from flaxmodels.train.layout import BatchLayout
+from flaxmodels.train.data.layout import BatchLayout
 
 ABSENT = -1
 

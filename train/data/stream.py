@@ -4,22 +4,28 @@ import contextlib
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, Protocol
 
 import grain
 import numpy as np
 
 from flaxmodels.train.data.files import READ_THREADS
+from flaxmodels.train.data.layout import Batch, BatchLayout
 from flaxmodels.train.data.rows import Row, Rows
-from flaxmodels.train.layout import BatchLayout
-from flaxmodels.train.objectives import TextObjective
-from flaxmodels.train.objectives.base import Batch
 
 _TURNED_ROWS = 64
 _BATCHES_AHEAD = 4
 _UNIGRAM_TOKENS = 1 << 21
 # Held-out rows and their masks are the same in every run, so that losses compare.
 _HELD_OUT_SEED = 0
+
+
+class RowBatcher(Protocol):
+    """The part of a `TextObjective` that turns rows into batches."""
+
+    def example(self, row: Row, index: int, rng: np.random.Generator) -> Any: ...
+
+    def collate(self, examples: Sequence[Any]) -> Batch: ...
 
 
 class Corpus:
@@ -94,7 +100,7 @@ def _split(rows: Rows, period: int | None) -> tuple[Any, Any]:
 
 
 def training_batches(
-    corpus: Corpus, objective: TextObjective, layout: BatchLayout, first_row: int, count: int
+    corpus: Corpus, objective: RowBatcher, layout: BatchLayout, first_row: int, count: int
 ) -> contextlib.AbstractContextManager[Iterator[Batch]]:
     """`count` batches on the devices, from row `first_row` of the stream, made ahead of use."""
 
@@ -106,7 +112,7 @@ def training_batches(
 
 
 def held_out_batches(
-    corpus: Corpus, objective: TextObjective, layout: BatchLayout, most: int
+    corpus: Corpus, objective: RowBatcher, layout: BatchLayout, most: int
 ) -> contextlib.AbstractContextManager[Iterator[Batch]]:
     """Up to `most` batches of held-out rows. Padding fills the last."""
     rows = corpus.held_out
@@ -123,7 +129,7 @@ def held_out_batches(
 @contextlib.contextmanager
 def _batches(
     example: Callable[[int], Any],
-    objective: TextObjective,
+    objective: RowBatcher,
     layout: BatchLayout,
     count: int,
     threads: int,

@@ -15,15 +15,15 @@ from flaxmodels.configs.run import RunConfig
 from flaxmodels.errors import UserError
 from flaxmodels.models import Model, init_params
 from flaxmodels.sharding import constrain, path_names
-from flaxmodels.train import tables
+from flaxmodels.train.data.layout import Batch as Batch
 from flaxmodels.train.data.rows import Row
 from flaxmodels.train.frozen import Frozen
+from flaxmodels.train.objectives import tables
 
 if TYPE_CHECKING:
     from flaxmodels.tokenizer import Tokenizer
 
 Params = dict[str, Any]
-Batch = dict[str, Any]
 Terms = dict[str, jax.Array]
 
 # The key of trained weights that are no part of the exported model, such as a second head.

@@ -10,8 +10,8 @@ from flaxmodels.errors import UserError
 from flaxmodels.loading.accounting import head_name
 from flaxmodels.models import Model, head_of, model_class
 from flaxmodels.tokenizer import Tokenizer
-from flaxmodels.train.described import described_config
 from flaxmodels.train.frozen import Frozen, read_config
+from flaxmodels.train.model_configs import described_config
 
 _logger = logging.getLogger(__name__)
 

@@ -21,9 +21,9 @@ from flaxmodels.models import Model
 from flaxmodels.models.losses import IGNORED
 from flaxmodels.ops.device import target_device
 from flaxmodels.sharding import constrain
-from flaxmodels.train import tables
 from flaxmodels.train.chips import CHIPS, known_chip
-from flaxmodels.train.tables import by_group
+from flaxmodels.train.objectives import tables
+from flaxmodels.train.objectives.tables import by_group
 
 # 512 MiB of float32 on a device. Smaller chunks spend their time adding up the table's gradient.
 CHUNK_LOGITS = 1 << 27

@@ -19,7 +19,7 @@ from flaxmodels.train.data.files import READ_THREADS
 from flaxmodels.train.data.rows import Row, Rows
 from flaxmodels.train.data.sources import open_stores, source_to_tokenize
 from flaxmodels.train.data.tokenizing import tokenize
-from flaxmodels.train.prepare import special_tokens
+from flaxmodels.train.run.prepare import special_tokens
 
 Location = str | os.PathLike[str]
 Data = Location | Sequence[Location] | np.ndarray

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from flaxmodels.configs import ModelConfig
 from flaxmodels.errors import UserError, check_choice
-from flaxmodels.train.described import described_config
+from flaxmodels.train.model_configs import described_config
 
 _WIDTHS = (
     "hidden_size",

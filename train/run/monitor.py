@@ -14,7 +14,7 @@ import jax
 from rich import console, progress
 
 from flaxmodels.train.chips import peak_flops
-from flaxmodels.train.logs import Line, Logs
+from flaxmodels.train.run.logs import Line, Logs
 from flaxmodels.train.step import TrainStep
 
 _logger = logging.getLogger(__name__)

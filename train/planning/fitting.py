@@ -9,7 +9,7 @@ from jax.sharding import AbstractMesh, Mesh
 from flaxmodels.configs.run import RunConfig
 from flaxmodels.ops.device import local_device
 from flaxmodels.train.chips import known_chip
-from flaxmodels.train.memory import MemoryEstimate
+from flaxmodels.train.planning.memory import MemoryEstimate
 
 _FASTEST_FIRST = ("none", "save_matmuls", "save_attention", "full")
 # The estimate may be a fifth off, and running out of memory costs more than recomputing does.

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable
 
 from flaxmodels.errors import UserError
-from flaxmodels.train.checkpoints import Record
+from flaxmodels.train.run.checkpoints import Record
 
 _LOWER_IS_BETTER = ("loss", "mse", "mae", "error", "entropy", "divergence")
 

@@ -8,7 +8,7 @@ from flaxmodels.attention.backends import NAMES
 from flaxmodels.configs import ModelConfig
 from flaxmodels.configs.run import RunConfig
 from flaxmodels.errors import UserError, check_choice
-from flaxmodels.train.layout import BatchLayout
+from flaxmodels.train.data.layout import BatchLayout
 from flaxmodels.train.objectives import TextObjective, objective_class
 
 _MOST_TOKENS_AT_ONCE = 1 << 24

@@ -20,23 +20,23 @@ from flaxmodels.train.data import manifest
 from flaxmodels.train.data.bpe import train_tokenizer
 from flaxmodels.train.data.documents import read_pieces
 from flaxmodels.train.data.files import write_file
+from flaxmodels.train.data.layout import BatchLayout
 from flaxmodels.train.data.rows import Rows
 from flaxmodels.train.data.sources import Source, open_stores, source_to_tokenize
 from flaxmodels.train.data.stream import Corpus
 from flaxmodels.train.data.tokenizing import tokenize
-from flaxmodels.train.feeds import read_sources
 from flaxmodels.train.frozen import read_config
-from flaxmodels.train.layout import BatchLayout
-from flaxmodels.train.limits import check_memory, check_step
+from flaxmodels.train.model_configs import model_config
 from flaxmodels.train.objectives import (
     RecordObjective,
     SpecialTokens,
     make_objective,
     objective_class,
 )
-from flaxmodels.train.run_folder import RunFolder
-from flaxmodels.train.start import Start
-from flaxmodels.train.step import model_config
+from flaxmodels.train.planning.limits import check_memory, check_step
+from flaxmodels.train.run.feeds import read_sources
+from flaxmodels.train.run.folder import RunFolder
+from flaxmodels.train.run.start import Start
 
 _logger = logging.getLogger(__name__)
 

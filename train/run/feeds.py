@@ -20,9 +20,9 @@ from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.train.cluster import is_primary
 from flaxmodels.train.data.examples import Example
 from flaxmodels.train.data.files import absolute
+from flaxmodels.train.data.layout import BatchLayout
 from flaxmodels.train.data.packed import ABSENT, PackedBatches
 from flaxmodels.train.data.stream import Corpus, held_out_batches, training_batches
-from flaxmodels.train.layout import BatchLayout
 from flaxmodels.train.objectives.base import Batch, SpecialTokens, Terms, TextObjective
 from flaxmodels.train.objectives.records import RecordObjective
 

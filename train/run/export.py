@@ -12,11 +12,11 @@ from flaxmodels.convert.staging import staged_folder
 from flaxmodels.loading.loaded_model import LoadedModel, to_host
 from flaxmodels.loading.loader import usage_files
 from flaxmodels.tokenizer import Tokenizer
-from flaxmodels.train.checkpoints import Record, checksum
 from flaxmodels.train.cluster import on_primary
 from flaxmodels.train.data.files import absolute
 from flaxmodels.train.objectives.base import BASE, Params, exported
-from flaxmodels.train.run_folder import RunFolder
+from flaxmodels.train.run.checkpoints import Record, checksum
+from flaxmodels.train.run.folder import RunFolder
 from flaxmodels.train.step import TrainStep
 
 

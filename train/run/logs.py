@@ -18,7 +18,7 @@ from flaxmodels.configs.run import RunConfig
 from flaxmodels.convert.folders import copy_file, in_bucket, list_files
 from flaxmodels.errors import UserError
 from flaxmodels.train.data.files import replacing
-from flaxmodels.train.run_folder import RunFolder
+from flaxmodels.train.run.folder import RunFolder
 
 Line = dict[str, Any]
 

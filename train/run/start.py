@@ -9,10 +9,10 @@ from typing import Any
 from etils import epath
 
 from flaxmodels.configs.run import REQUIRED, RunConfig
-from flaxmodels.convert.folders import as_path
 from flaxmodels.errors import UserError
-from flaxmodels.train.checkpoints import Record, kept_steps, read_record
-from flaxmodels.train.run_folder import RunFolder
+from flaxmodels.train.model_configs import split_branch
+from flaxmodels.train.run.checkpoints import Record, kept_steps, read_record
+from flaxmodels.train.run.folder import RunFolder
 
 _logger = logging.getLogger(__name__)
 
@@ -82,15 +82,14 @@ def branch_start(config: RunConfig) -> Start | None:
     """The checkpoint that `branch` names: RUN for its latest, or RUN/checkpoints/STEP."""
     if not config.branch:
         return None
-    path = as_path(config.branch)
-    names_step = path.name.isdecimal() and path.parent.name == "checkpoints"
-    run = RunFolder(path.parent.parent if names_step else path)
+    root, step = split_branch(config.branch)
+    run = RunFolder(root)
     if not run.root.is_dir() or run.marker() is None:
         raise UserError(f"branch={config.branch} is neither a run nor RUN/checkpoints/STEP.")
     steps = kept_steps(run.checkpoints)
-    if not steps or (names_step and int(path.name) not in steps):
+    if not steps or step not in (None, *steps):
         raise UserError(f"branch={config.branch} is not among the run's kept steps: {steps}.")
-    start = _start(run, int(path.name) if names_step else steps[-1])
+    start = _start(run, steps[-1] if step is None else step)
     if changes := _changes(config, start.record, _STRUCTURE.__contains__):
         raise UserError(f"A branch cannot change {changes}. Use init to take the weights alone.")
     return start

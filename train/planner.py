@@ -17,10 +17,8 @@ from flaxmodels.errors import UserError
 from flaxmodels.sharding import MESH_AXES, mesh_shape
 from flaxmodels.train import cluster
 from flaxmodels.train.chips import CHIPS, Chip
-from flaxmodels.train.described import run_model_config
-from flaxmodels.train.layout import BatchLayout
-from flaxmodels.train.limits import check_step
-from flaxmodels.train.memory import memory_per_device
+from flaxmodels.train.data.layout import BatchLayout
+from flaxmodels.train.model_configs import run_model_config
 from flaxmodels.train.objectives import (
     SpecialTokens,
     TextObjective,
@@ -28,7 +26,9 @@ from flaxmodels.train.objectives import (
     objective_class,
 )
 from flaxmodels.train.objectives.base import exported
-from flaxmodels.train.start import branch_start
+from flaxmodels.train.planning.limits import check_step
+from flaxmodels.train.planning.memory import memory_per_device
+from flaxmodels.train.run.start import branch_start
 from flaxmodels.train.step import TrainStep
 
 _logger = logging.getLogger(__name__)

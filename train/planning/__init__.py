@@ -1,0 +1,1 @@
+"""What a step will need, worked out from shapes alone: its memory, and what cannot fit."""
