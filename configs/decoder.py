@@ -1,4 +1,4 @@
-"""What the configs of the causal families share: one RoPE for all layers, and the mask's side."""
+"""What the configs of the causal families share."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -13,18 +13,12 @@ from flaxmodels.errors import UserError
 class DecoderConfig(ModelConfig):
     """`is_causal=False` lets tokens see both ways, as it does in transformers."""
 
-    default_theta: ClassVar[Mapping[str, float]] = {SLIDING: 10_000.0, FULL: 10_000.0}
-    older_keys: ClassVar[Mapping[str, tuple[str, ...]]] = {"rope_scaling": (), "rope_theta": ()}
     classifier_pooling: ClassVar[str] = "last"  # type: ignore[misc, assignment]
 
-    rope_parameters: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     rms_norm_eps: Positive = 1e-6
     is_causal: bool = True  # type: ignore[misc]
     classifier_dropout: Rate = 0.1
     token_classification_bias: bool = True
-
-    def rope(self, layer_type: str) -> Mapping[str, Any]:
-        return self.rope_parameters
 
     def window(self, layer_type: str) -> tuple[int | None, int | None]:
         if not self.is_causal:
@@ -37,6 +31,26 @@ class DecoderConfig(ModelConfig):
         if self.is_causal:
             del data["is_causal"]
         return data
+
+    @classmethod
+    def _upgraded(cls, data: dict[str, Any]) -> dict[str, Any]:
+        if data.get("classifier_dropout") is None:
+            dropout = data.get("hidden_dropout")
+            data["classifier_dropout"] = cls.classifier_dropout if dropout is None else dropout
+        return data | {"attention_dropout": data.get("attention_dropout") or 0.0}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SingleRopeConfig(DecoderConfig):
+    """A decoder whose `rope_parameters` are one entry for all layers."""
+
+    default_theta: ClassVar[Mapping[str, float]] = {SLIDING: 10_000.0, FULL: 10_000.0}
+    older_keys: ClassVar[Mapping[str, tuple[str, ...]]] = {"rope_scaling": (), "rope_theta": ()}
+
+    rope_parameters: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def rope(self, layer_type: str) -> Mapping[str, Any]:
+        return self.rope_parameters
 
     def replace(self, /, **changes: Any) -> Self:
         # In a file, `rope_parameters` wins over the older key; as an override it must win.
@@ -51,11 +65,8 @@ class DecoderConfig(ModelConfig):
         scaling = checked("rope_scaling", data.pop("rope_scaling", None) or {}, Mapping[str, Any])
         older_theta = data.pop("rope_theta", None) or cls.default_theta[FULL]
         theta = rope.get("rope_theta", older_theta)
-        if data.get("classifier_dropout") is None:
-            dropout = data.get("hidden_dropout")
-            data["classifier_dropout"] = cls.classifier_dropout if dropout is None else dropout
-        data["attention_dropout"] = data.get("attention_dropout") or 0.0
-        return data | {"rope_parameters": {"rope_theta": theta, **(scaling or rope)}}
+        data["rope_parameters"] = {"rope_theta": theta, **(scaling or rope)}
+        return super()._upgraded(data)
 
     def _ropes_with(self, changed: Mapping[str, Any]) -> dict[str, Any]:
         return {"rope_theta": self.rope_parameters["rope_theta"], **changed}

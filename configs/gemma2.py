@@ -4,21 +4,23 @@ import dataclasses
 from collections.abc import Mapping
 from typing import ClassVar
 
-from flaxmodels.configs.decoder import DecoderConfig
+from flaxmodels.configs.decoder import SingleRopeConfig
 from flaxmodels.configs.fields import FULL, SLIDING, Activation, Count, Depth, Positive, Width
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Gemma2Config(DecoderConfig):
+class Gemma2Config(SingleRopeConfig):
     """`sliding_window` counts the token itself. The defaults are Gemma 2 2B's shape."""
 
     model_type: ClassVar[str] = "gemma2"
     older_keys: ClassVar[Mapping[str, tuple[str, ...]]] = {
-        **DecoderConfig.older_keys,
+        **SingleRopeConfig.older_keys,
         # Two spellings of one setting: overriding either drops the other.
         "is_causal": ("use_bidirectional_attention",),
         "use_bidirectional_attention": ("is_causal",),
     }
+    norm_scale_offset: ClassVar[int] = 1
+    scales_embeddings: ClassVar[bool] = True
     mlp_bias: ClassVar[bool] = False  # type: ignore[misc]
 
     vocab_size: Count = 256_000

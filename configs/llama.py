@@ -3,12 +3,12 @@
 import dataclasses
 from typing import ClassVar
 
-from flaxmodels.configs.decoder import DecoderConfig
+from flaxmodels.configs.decoder import SingleRopeConfig
 from flaxmodels.configs.fields import FULL, Activation, Count, Depth, LayerType, Width
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LlamaConfig(DecoderConfig):
+class LlamaConfig(SingleRopeConfig):
     """Every layer is global. The defaults are transformers'."""
 
     model_type: ClassVar[str] = "llama"

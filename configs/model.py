@@ -51,10 +51,19 @@ class ModelConfig:
     """
 
     model_type: ClassVar[str]
+    # The `model_type` of multimodal checkpoints whose text half is of this family.
+    multimodal_type: ClassVar[str | None] = None
     # The RoPE base of a layer type whose `rope_parameters` do not give one.
     default_theta: ClassVar[Mapping[str, float]]
     # Keys of earlier config files, and the fields that `_upgraded` derives from each.
     older_keys: ClassVar[Mapping[str, tuple[str, ...]]]
+    # The older key that gives each layer type's RoPE base, if the family has such keys.
+    theta_keys: ClassVar[Mapping[str, str]] = {}
+    # What pruning must know of the forward pass: what a norm adds to its stored scale, whether
+    # embeddings are multiplied by √hidden_size, and whether queries and keys are normed.
+    norm_scale_offset: ClassVar[int] = 0
+    scales_embeddings: ClassVar[bool] = False
+    has_qk_norm: ClassVar[bool] = False
     # These are fields in the families that can set them.
     is_causal: ClassVar[bool] = False
     attn_logit_softcapping: ClassVar[float | None] = None
@@ -162,7 +171,11 @@ class ModelConfig:
         kept = {key: value for key, value in self.to_dict().items() if key not in stale}
         if isinstance(ropes := changes.get("rope_parameters"), Mapping):
             changes["rope_parameters"] = self._ropes_with(ropes)
-        return self.from_dict(kept | changes)
+        # In a file, `rope_parameters` wins over the older keys; as overrides they must win.
+        bases = {kind: changes.pop(key) for kind, key in self.theta_keys.items() if key in changes}
+        config = self.from_dict(kept | changes)
+        rebased = {kind: {**config.rope(kind), "rope_theta": bases[kind]} for kind in bases}
+        return config.replace(rope_parameters=rebased) if rebased else config
 
     @property
     def label2id(self) -> dict[str | int, int]:

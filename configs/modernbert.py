@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 from flaxmodels.configs.fields import (
     FULL,
@@ -20,7 +20,6 @@ from flaxmodels.configs.model import ModelConfig
 from flaxmodels.errors import UserError
 
 _PERIOD_KEY = "global_attn_every_n_layers"
-_THETA_KEYS = {FULL: "global_rope_theta", SLIDING: "local_rope_theta"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,6 +28,10 @@ class ModernBertConfig(ModelConfig):
 
     model_type: ClassVar[str] = "modernbert"
     default_theta: ClassVar[Mapping[str, float]] = {SLIDING: 10_000.0, FULL: 160_000.0}
+    theta_keys: ClassVar[Mapping[str, str]] = {
+        FULL: "global_rope_theta",
+        SLIDING: "local_rope_theta",
+    }
     older_keys: ClassVar[Mapping[str, tuple[str, ...]]] = {
         _PERIOD_KEY: ("layer_types",),
         "global_rope_theta": (),
@@ -82,15 +85,6 @@ class ModernBertConfig(ModelConfig):
                 raise UserError(f"ModernBERT's {key} is {getattr(self, key)} and cannot be set.")
         super()._settle_heads()
 
-    def replace(self, /, **changes: Any) -> Self:
-        # In a file, `rope_parameters` wins over the older keys; as overrides they must win.
-        bases = {kind: changes.pop(key) for kind, key in _THETA_KEYS.items() if key in changes}
-        config = super().replace(**changes)
-        ropes = {
-            kind: {**config.rope_parameters[kind], "rope_theta": bases[kind]} for kind in bases
-        }
-        return config.replace(rope_parameters=ropes) if ropes else config
-
     @classmethod
     def _upgraded(cls, data: dict[str, Any]) -> dict[str, Any]:
         period = checked(_PERIOD_KEY, data.pop(_PERIOD_KEY, 3), Count)
@@ -108,7 +102,7 @@ class ModernBertConfig(ModelConfig):
         if "type" in scaling:
             scaling = {"rope_type": scaling["type"], **scaling}
         theta = cls.default_theta[FULL]
-        for kind, key in _THETA_KEYS.items():
+        for kind, key in cls.theta_keys.items():
             # A local base of null means the global one.
             theta = data.pop(key, cls.default_theta[kind]) or theta
             ropes[kind] = {"rope_theta": theta, **(ropes.get(kind) or {}), **scaling}

@@ -17,6 +17,7 @@ class NameTable:
         heads: the modules of all heads.
         by_head: entries of `heads` that one head names differently.
         ignored: how the names of tensors end that older files hold and that are not weights.
+        skipped: modules that are not read, such as a multimodal model's vision tower.
         aliases: other spellings of a tensor's name, which are read and never written.
     """
 
@@ -26,12 +27,17 @@ class NameTable:
     heads: Mapping[str, str]
     by_head: Mapping[str, Mapping[str, str]] = dataclasses.field(default_factory=dict)
     ignored: tuple[str, ...] = ()
+    skipped: tuple[str, ...] = ()
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def canonical(self, name: str) -> str:
         """A stored tensor's name without its prefix, in the spelling that the table uses."""
-        prefix = next((prefix for prefix in self.prefixes if name.startswith(prefix)), "")
+        prefix = max(filter(name.startswith, self.prefixes), key=len, default="")
         return self.aliases.get(name, name.removeprefix(prefix))
+
+    def is_skipped(self, name: str) -> bool:
+        """Says whether a stored tensor belongs to one of the `skipped` modules."""
+        return self.canonical(name).partition(".")[0] in self.skipped
 
 
 _LLAMA_LAYER = {
@@ -52,17 +58,26 @@ _LLAMA = NameTable(
     heads={"decoder": "lm_head", "classifier": "score"},
     ignored=(".rotary_emb.inv_freq",),
 )
+_GEMMA_LAYER = {
+    **_LLAMA_LAYER,
+    "post_attention_norm": "post_attention_layernorm",
+    "mlp_norm": "pre_feedforward_layernorm",
+    "post_mlp_norm": "post_feedforward_layernorm",
+}
 
 TABLES = {
     "llama": _LLAMA,
-    "gemma2": dataclasses.replace(
+    "gemma2": dataclasses.replace(_LLAMA, layer=_GEMMA_LAYER),
+    "gemma3_text": dataclasses.replace(
         _LLAMA,
+        # All but the first are where releases of transformers put a multimodal model's text half.
+        prefixes=("model.", "model.language_model.", "language_model.model.", "language_model."),
         layer={
-            **_LLAMA_LAYER,
-            "post_attention_norm": "post_attention_layernorm",
-            "mlp_norm": "pre_feedforward_layernorm",
-            "post_mlp_norm": "post_feedforward_layernorm",
+            **_GEMMA_LAYER,
+            "attention/q_norm": "self_attn.q_norm",
+            "attention/k_norm": "self_attn.k_norm",
         },
+        skipped=("vision_tower", "multi_modal_projector"),
     ),
     "ultrabert": NameTable(
         prefixes=("ultrabert.", "model."),

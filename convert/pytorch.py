@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -24,6 +25,8 @@ from flaxmodels.convert.stored import (
     largest_first,
 )
 from flaxmodels.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 _ROWS_COMPARED = 1024
 
@@ -89,7 +92,14 @@ class PyTorchWeights:
     def __init__(self, tensors: Mapping[str, Tensor], table: NameTable) -> None:
         self._table = table
         self._stored_names: dict[str, str] = {}
-        for name in (name for name in tensors if not name.endswith(table.ignored)):
+        if any(map(table.is_skipped, tensors)):
+            logger.warning(
+                "Only the checkpoint's text model is read, and only that can be saved again. "
+                f"These are left out: {', '.join(table.skipped)}."
+            )
+        for name in tensors:
+            if name.endswith(table.ignored) or table.is_skipped(name):
+                continue
             if (other := self._stored_names.setdefault(table.canonical(name), name)) != name:
                 raise UserError(f"The checkpoint holds one tensor twice: as {other} and {name}.")
         self._tensors = {key: tensors[name] for key, name in self._stored_names.items()}
