@@ -18,7 +18,7 @@ import optax
 import orbax.checkpoint as ocp
 
 import flaxmodels as fm
-from flaxmodels.convert.folders import ORBAX_PARAMS
+from flaxmodels.io.layout import ORBAX_PARAMS
 from flaxmodels.readers import read_lines
 from flaxmodels.train import prune, train
 

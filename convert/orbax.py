@@ -13,7 +13,6 @@ import tensorstore
 from etils import epath
 
 from flaxmodels.convert.copying import InMemory, gather
-from flaxmodels.convert.folders import Folder
 from flaxmodels.convert.stored import (
     Matrix,
     Shapes,
@@ -27,6 +26,7 @@ from flaxmodels.convert.stored import (
     unflatten,
 )
 from flaxmodels.errors import UserError
+from flaxmodels.io.folders import Folder
 
 
 class OrbaxWeights:

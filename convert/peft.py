@@ -9,11 +9,13 @@ import safetensors.numpy
 
 from flaxmodels.configs.fields import Positive, Width, checked
 from flaxmodels.convert.copying import Tensor
-from flaxmodels.convert.folders import ADAPTER_CONFIG, Folder, json_bytes
 from flaxmodels.convert.names import NameTable
 from flaxmodels.convert.stored import faults_of
 from flaxmodels.convert.tensors import read_safetensors
 from flaxmodels.errors import UserError
+from flaxmodels.io.folders import Folder
+from flaxmodels.io.layout import ADAPTER_CONFIG
+from flaxmodels.io.writing import json_bytes
 
 WEIGHTS = "adapter_model.safetensors"
 # The adapted model's config. Under its usual name, transformers would look for whole weights.

@@ -6,9 +6,12 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from flaxmodels.configs.fields import Size, checked
-from flaxmodels.convert.folders import CONFIG, Folder, json_bytes, parse_json
 from flaxmodels.convert.tensors import PICKLE, SAFETENSORS
 from flaxmodels.errors import UserError, check_choice
+from flaxmodels.io.folders import Folder
+from flaxmodels.io.layout import CONFIG
+from flaxmodels.io.reading import parse_json
+from flaxmodels.io.writing import json_bytes
 
 MODULES = "modules.json"
 _MODEL_CONFIG = "config_sentence_transformers.json"

@@ -14,8 +14,9 @@ import numpy as np
 import safetensors
 
 from flaxmodels.convert.copying import InMemory, Tensor, in_threads
-from flaxmodels.convert.folders import Folder, json_bytes
 from flaxmodels.errors import UserError
+from flaxmodels.io.folders import Folder
+from flaxmodels.io.writing import json_bytes
 
 SAFETENSORS = "model.safetensors"
 PICKLE = "pytorch_model.bin"

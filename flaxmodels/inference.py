@@ -1,4 +1,4 @@
-"""`jax.jit` for a model's forward pass, with the compiler options that suit the device."""
+"""Compiles a model's forward pass: for few shapes, and with options that suit the device."""
 
 import functools
 from collections.abc import Callable
@@ -27,6 +27,21 @@ def jit_inference(function: Callable[..., Any], **jit_options: Any) -> Callable[
         return (plain if _is_tracing() else tuned(target_device()))(*args, **kwargs)
 
     return call
+
+
+def power_of_two(size: int) -> int:
+    """Returns the least power of two that is at least `size`."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def bucket_length(length: int) -> int:
+    """Returns the length to pad `length` to, since each new shape costs a compilation.
+
+    The lengths are 16, 32, 48, 64, 96, ..., 384, 512, 640, 768, ...: finer as padding costs more.
+    """
+    ceiling = max(power_of_two(length), 16)
+    step = max(ceiling // (4 if ceiling <= 512 else 8), 16)
+    return max(-(-length // step), 1) * step
 
 
 def _is_tracing() -> bool:

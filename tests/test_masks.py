@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import flaxmodels as fm
-from flaxmodels.masks import Mask
+from flaxmodels.mask_drawing import Mask
 from tests.support.checkpoints import run_command, tiny_tokenizer, torch_folder
 from tests.support.helpers import DECODERS, FAMILIES, tiny_settings, tiny_torch_model
 

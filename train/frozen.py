@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh
 
 from flaxmodels.configs import ModelConfig
-from flaxmodels.convert.folders import ADAPTER_CONFIG, CONFIG, open_folder
 from flaxmodels.errors import UserError
+from flaxmodels.io.folders import open_folder
+from flaxmodels.io.layout import ADAPTER_CONFIG, CONFIG
 from flaxmodels.loading.accounting import head_name
 from flaxmodels.loading.loader import load
 from flaxmodels.models import Model, param_shapes

@@ -7,8 +7,9 @@ from etils import epath
 from flaxmodels.configs import ModelConfig, config_class, config_from_dict
 from flaxmodels.configs.run import REQUIRED, RunConfig
 from flaxmodels.configs.run_files import load_run_config, presets
-from flaxmodels.convert.folders import as_path, open_folder
 from flaxmodels.errors import UserError
+from flaxmodels.io.folders import open_folder
+from flaxmodels.io.paths import as_path
 from flaxmodels.train.frozen import read_config
 
 

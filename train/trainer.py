@@ -12,13 +12,12 @@ import jax
 
 from flaxmodels.configs.run import REQUIRED, RunConfig
 from flaxmodels.configs.run_files import load_run_config, to_yaml
-from flaxmodels.convert.folders import open_folder
-from flaxmodels.convert.staging import check_destination
 from flaxmodels.errors import UserError
+from flaxmodels.io.folders import open_folder
+from flaxmodels.io.writing import check_destination, write_file
 from flaxmodels.loading.loader import usage_files
 from flaxmodels.ops import trust
 from flaxmodels.train import cluster
-from flaxmodels.train.data.files import write_file
 from flaxmodels.train.data.layout import BatchLayout
 from flaxmodels.train.frozen import read_weights
 from flaxmodels.train.loop import Loop

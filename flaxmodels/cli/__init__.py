@@ -24,7 +24,7 @@ from flaxmodels.cli import (
     train,
 )
 from flaxmodels.cli.output import printable
-from flaxmodels.user_cache import user_cache
+from flaxmodels.io.layout import user_cache
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -6,7 +6,7 @@ from typing import IO
 
 import numpy as np
 
-from flaxmodels.new_file import new_file
+from flaxmodels.io.writing import new_file
 
 
 def write_rows(path: Path, rows: Iterable[np.ndarray], overwrite: bool = False) -> tuple[int, int]:

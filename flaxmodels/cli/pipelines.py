@@ -78,7 +78,7 @@ def embed(
 ) -> None:
     """Turn each text into a vector."""
     from flaxmodels.cli import npy
-    from flaxmodels.new_file import check_new_file
+    from flaxmodels.io.writing import check_new_file
 
     if per_token and (out or prompt_name or prompt or normalize):
         raise fm.UserError("--per-token takes no --out, --prompt, --prompt-name or --normalize.")

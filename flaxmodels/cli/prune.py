@@ -44,8 +44,8 @@ def prune(
     import jax
 
     from flaxmodels import sharding, train
-    from flaxmodels.convert.folders import open_folder
-    from flaxmodels.convert.staging import check_destination
+    from flaxmodels.io.folders import open_folder
+    from flaxmodels.io.writing import check_destination
     from flaxmodels.train.pruning.api import check_request
     from flaxmodels.train.pruning.target import changed_widths, target_config
 

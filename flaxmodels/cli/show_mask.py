@@ -23,7 +23,7 @@ def show_mask(
 ) -> None:
     """Draw which tokens see which, in local and global layers. Needs no weights."""
     from flaxmodels import mask_drawing
-    from flaxmodels.new_file import check_new_file, new_file
+    from flaxmodels.io.writing import check_new_file, new_file
     from flaxmodels.readers import read_lines
 
     if (text is None) == (file is None):

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from flaxmodels import sharding
-from flaxmodels.buckets import power_of_two
 from flaxmodels.errors import UserError
-from flaxmodels.inference import jit_inference
+from flaxmodels.inference import jit_inference, power_of_two
 from flaxmodels.loading.loaded_model import to_host
 from flaxmodels.models import Model
 from flaxmodels.pipelines.base import Pipeline, encode

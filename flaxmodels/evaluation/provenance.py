@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from etils import epath
 
-from flaxmodels.convert.folders import HUB_OPTIONS
+from flaxmodels.io.hub import HUB_OPTIONS
 from flaxmodels.loading import LoadedModel
 from flaxmodels.loading.loaded_model import to_host
 

@@ -8,8 +8,9 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 
 from flaxmodels import loading, readers, sharding
-from flaxmodels.convert.folders import Folder, hub_options_in, open_folder
 from flaxmodels.errors import UserError
+from flaxmodels.io.folders import Folder, open_folder
+from flaxmodels.io.hub import hub_options_in
 from flaxmodels.loading.loader import Source
 
 Data = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]

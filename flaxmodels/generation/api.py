@@ -8,7 +8,6 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from flaxmodels.buckets import power_of_two
 from flaxmodels.configs.fields import checked
 from flaxmodels.errors import UserError
 from flaxmodels.generation.batch import (
@@ -22,6 +21,7 @@ from flaxmodels.generation.batch import (
 )
 from flaxmodels.generation.prompts import end_of_turn_ids
 from flaxmodels.generation.settings import GenerationConfig, Rows
+from flaxmodels.inference import power_of_two
 from flaxmodels.loading import LoadedModel, inputs
 from flaxmodels.sharding import partition_spec
 

@@ -9,12 +9,12 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from flaxmodels.buckets import bucket_length, power_of_two
 from flaxmodels.errors import UserError
 from flaxmodels.generation import steps
 from flaxmodels.generation.sampling import BROKEN, Sampler
 from flaxmodels.generation.settings import GenerationConfig
 from flaxmodels.generation.text import GrowingText
+from flaxmodels.inference import bucket_length, power_of_two
 from flaxmodels.layers.cache import KVCache, bucket_capacity
 from flaxmodels.loading import LoadedModel
 from flaxmodels.loading.inputs import max_length

@@ -9,8 +9,9 @@ from typing import Annotated, Any, Self
 import pydantic
 
 from flaxmodels.configs.fields import NonNegative, Positive, Reach, Size, checked
-from flaxmodels.convert.folders import GENERATION_CONFIG, parse_json
 from flaxmodels.errors import UserError
+from flaxmodels.io.layout import GENERATION_CONFIG
+from flaxmodels.io.reading import parse_json
 from flaxmodels.loading import LoadedModel
 
 logger = logging.getLogger(__name__)

@@ -15,9 +15,9 @@ from flax import struct
 from jax.typing import DTypeLike
 
 from flaxmodels.attention.cached import attend_to_stack
-from flaxmodels.buckets import bucket_length, power_of_two
 from flaxmodels.configs import ModelConfig
 from flaxmodels.errors import UserError
+from flaxmodels.inference import bucket_length, power_of_two
 from flaxmodels.ops.device import target_device
 from flaxmodels.sharding import constrain
 
@@ -33,7 +33,7 @@ _BY_ROW_AND_HEAD = jax.lax.ScatterDimensionNumbers(
 )
 
 
-class Store(NamedTuple):
+class KeysAndValues(NamedTuple):
     """All layers of one type: [layers, batch, kv_heads, slots, head_dim]. See `_bits`."""
 
     keys: jax.Array
@@ -53,7 +53,7 @@ class KVCache:
         dtype: the name of the model's.
     """
 
-    stores: dict[str, Store]
+    stores: dict[str, KeysAndValues]
     columns: dict[str, jax.Array]
     lengths: jax.Array
     next_column: jax.Array
@@ -69,14 +69,16 @@ class KVCache:
             raise UserError("This model's tokens see later ones, so it cannot use a cache.")
         if capacity < 1:
             raise UserError(f"A cache holds 1 or more tokens, not {capacity}.")
-        stores: dict[str, Store] = {}
+        stores: dict[str, KeysAndValues] = {}
         columns: dict[str, jax.Array] = {}
         for kind in sorted(set(config.layer_types)):
             reach = config.window(kind)[0]
             slots = capacity if reach is None else min(reach + 1 + spare, capacity)
             layers, heads = config.layer_types.count(kind), config.num_key_value_heads
             shape = layers, batch, heads, slots, config.head_dim
-            stores[kind] = Store(*(_sharded(jnp.zeros(shape, _bits(dtype))) for _ in range(2)))
+            stores[kind] = KeysAndValues(
+                *(_sharded(jnp.zeros(shape, _bits(dtype))) for _ in range(2))
+            )
             columns[kind] = jnp.full((batch, slots), EMPTY, jnp.int32)
         # Two arrays, since one buffer cannot be donated twice.
         lengths, next_column = (jnp.zeros(batch, jnp.int32) for _ in range(2))
@@ -131,7 +133,7 @@ class Access:
         layer: which of the store's layers is running.
     """
 
-    store: Store
+    store: KeysAndValues
     columns: jax.Array
     real: jax.Array
     slots: jax.Array
@@ -140,7 +142,7 @@ class Access:
     filled: jax.Array
     layer: jax.Array | int = 0
 
-    def written(self, key: jax.Array, value: jax.Array) -> Store:
+    def written(self, key: jax.Array, value: jax.Array) -> KeysAndValues:
         """The store with this layer's new keys and values [batch, time, kv_heads, head_dim]."""
         layer = jnp.broadcast_to(self.layer, self.slots.shape).astype(jnp.int32)
         places = jnp.stack([layer, self.slots], axis=-1)
@@ -150,7 +152,7 @@ class Access:
             new = new.view(stack.dtype)
             return _sharded(jax.lax.scatter(stack, by_head, new, _BY_ROW_AND_HEAD, mode="drop"))
 
-        return Store(*map(write, self.store, (key, value)))
+        return KeysAndValues(*map(write, self.store, (key, value)))
 
     def with_past(
         self, key: jax.Array, value: jax.Array
@@ -170,7 +172,7 @@ class Access:
         }
         return key, value, tokens
 
-    def attend_in_place(self, query: jax.Array, store: Store, **options: Any) -> jax.Array:
+    def attend_in_place(self, query: jax.Array, store: KeysAndValues, **options: Any) -> jax.Array:
         """For one token a row, which `store` holds already."""
         tokens = {
             "segment_ids": self.real,

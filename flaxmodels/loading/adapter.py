@@ -8,10 +8,12 @@ from flaxmodels import models
 from flaxmodels.configs import ModelConfig
 from flaxmodels.configs.fields import checked
 from flaxmodels.convert import peft, tensors
-from flaxmodels.convert.folders import ADAPTER_CONFIG, CONFIG, Folder, is_hub_id, open_folder
 from flaxmodels.convert.names import TABLES
 from flaxmodels.convert.pytorch import PyTorchWeights
 from flaxmodels.errors import UserError
+from flaxmodels.io.folders import Folder, open_folder
+from flaxmodels.io.hub import is_hub_id
+from flaxmodels.io.layout import ADAPTER_CONFIG, CONFIG
 from flaxmodels.loading.accounting import flat_shapes
 
 

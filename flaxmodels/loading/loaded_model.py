@@ -15,14 +15,15 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 from flaxmodels import models
-from flaxmodels.buckets import bucket_length
 from flaxmodels.configs import ModelConfig
-from flaxmodels.convert import folders, staging, stored
+from flaxmodels.convert import stored
 from flaxmodels.convert.names import TABLES
 from flaxmodels.convert.pytorch import export_lazily
 from flaxmodels.convert.tensors import write_safetensors
 from flaxmodels.errors import UserError, check_choice
-from flaxmodels.inference import jit_inference
+from flaxmodels.inference import bucket_length, jit_inference
+from flaxmodels.io.layout import CONFIG, ORBAX_PARAMS
+from flaxmodels.io.writing import json_bytes, staged_folder
 from flaxmodels.layers.cache import KVCache, bucket_capacity
 from flaxmodels.layers.segments import count_segments
 from flaxmodels.loading import accounting, inputs
@@ -226,14 +227,14 @@ class LoadedModel:
         files = {
             **self.files,
             **(self.tokenizer.files() if self.tokenizer is not None else {}),
-            folders.CONFIG: folders.json_bytes(config.to_dict()),
+            CONFIG: json_bytes(config.to_dict()),
         }
-        with staging.staged_folder(folder, files, overwrite) as staged:
+        with staged_folder(folder, files, overwrite) as staged:
             if format == "orbax":
                 from flaxmodels.convert.orbax import write_params
 
                 tree = stored.unflatten(as_arrays(params), self.head)
-                write_params(staged / folders.ORBAX_PARAMS, tree)
+                write_params(staged / ORBAX_PARAMS, tree)
             else:
                 table = TABLES[config.model_type]
                 write_safetensors(staged, export_lazily(params, table, self.head))

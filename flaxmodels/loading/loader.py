@@ -14,18 +14,15 @@ from jax.typing import DTypeLike
 from flaxmodels import models, sharding
 from flaxmodels.attention import backends
 from flaxmodels.configs import ModelConfig, config_from_dict
-from flaxmodels.convert import sentence_transformers, staging, tensors
-from flaxmodels.convert.folders import (
-    GENERATION_CONFIG,
-    HUB_OPTIONS,
-    Folder,
-    hub_options_in,
-    open_folder,
-)
+from flaxmodels.convert import sentence_transformers, tensors
 from flaxmodels.convert.names import TABLES
 from flaxmodels.convert.pytorch import PyTorchWeights
 from flaxmodels.convert.stored import DTYPES, EMBEDDING, PlainWeights, StoredWeights, unflatten
 from flaxmodels.errors import UserError, check_choice
+from flaxmodels.io.folders import Folder, open_folder
+from flaxmodels.io.hub import HUB_OPTIONS, hub_options_in
+from flaxmodels.io.layout import GENERATION_CONFIG
+from flaxmodels.io.writing import check_destination, saved_files
 from flaxmodels.loading.accounting import account, flat_shapes, new_params, stored_head
 from flaxmodels.loading.adapter import AdaptedFolder, with_base
 from flaxmodels.loading.loaded_model import LoadedModel, check_format
@@ -100,7 +97,7 @@ def load(
         weights = _quantizing(stored, quantize)
     elif isinstance(source, str | os.PathLike | Folder):
         folder = with_base(open_folder(source, **hub_options), base, hub_options)
-        staging.saved_files(folder)  # Refuses the format of a later release.
+        saved_files(folder)  # Refuses the format of a later release.
         label, files = folder.label, usage_files(folder)
         own_config = folder.read_config() if config is None else _as_config(config)
         config = own_config.replace(**options)
@@ -147,7 +144,7 @@ def convert_checkpoint(
     """
     if format is not None:
         check_format(format, options.get("quantize"))
-    staging.check_destination(destination, overwrite)
+    check_destination(destination, overwrite)
     if isinstance(source, str | os.PathLike):
         source = open_folder(source, **hub_options_in(options))
     is_orbax = isinstance(source, Folder) and source.orbax_params is not None

@@ -16,10 +16,10 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AbstractMesh
 
+from flaxmodels.io.layout import user_cache
 from flaxmodels.ops import hopper, trials
 from flaxmodels.ops.device import compute_capability, local_device, target_device
 from flaxmodels.ops.trials import Verdict
-from flaxmodels.user_cache import user_cache
 
 logger = logging.getLogger(__name__)
 

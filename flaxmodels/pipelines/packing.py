@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flaxmodels.buckets import bucket_length, power_of_two
+from flaxmodels.inference import bucket_length, power_of_two
 
 # Shorter rows pack passages badly, and longer ones cost where attention cannot skip other texts.
 _USUAL_ROW = 2048

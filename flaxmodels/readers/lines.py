@@ -10,8 +10,8 @@ from typing import IO, Any
 
 import charset_normalizer
 
-from flaxmodels.convert.folders import as_path
 from flaxmodels.errors import UserError
+from flaxmodels.io.paths import as_path
 
 _BLOCK_BYTES = 4 << 20
 # The encodings in order of preference, and how garbled a text may look in each. Bytes are seldom

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import fsspec
 from etils import epath
 
-from flaxmodels.convert.folders import as_path, in_bucket
 from flaxmodels.errors import UserError
+from flaxmodels.io.paths import as_path, in_bucket
 
 Location = str | os.PathLike[str]
 Source = Location | Sequence[Location]

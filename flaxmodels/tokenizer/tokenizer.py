@@ -10,16 +10,12 @@ import numpy as np
 import pydantic
 
 from flaxmodels.configs.fields import Reach, Size, checked
-from flaxmodels.convert.folders import (
-    CONFIG,
-    Folder,
-    as_path,
-    hub_options_in,
-    json_bytes,
-    open_folder,
-)
-from flaxmodels.convert.staging import staged_folder
 from flaxmodels.errors import UserError, check_choice
+from flaxmodels.io.folders import Folder, open_folder
+from flaxmodels.io.hub import hub_options_in
+from flaxmodels.io.layout import CONFIG
+from flaxmodels.io.paths import as_path
+from flaxmodels.io.writing import json_bytes, staged_folder
 from flaxmodels.tokenizer.backend import TextOrPair, Truncation
 from flaxmodels.tokenizer.encoding import BatchEncoding, located_rows, padded
 from flaxmodels.tokenizer.frames import Frame, Tokens, kept_spans

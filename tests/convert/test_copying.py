@@ -14,8 +14,8 @@ import flaxmodels as fm
 from flaxmodels import models
 from flaxmodels.configs import config_from_dict
 from flaxmodels.convert import copying, tensors
-from flaxmodels.convert.folders import open_folder
 from flaxmodels.convert.stored import DTYPES, flatten
+from flaxmodels.io.folders import open_folder
 from flaxmodels.loading.accounting import flat_shapes
 from tests.support.checkpoints import assert_same_params, tiny_loaded
 from tests.support.fuzzing import fuzz

@@ -12,8 +12,9 @@ import pytest
 from etils import epath
 
 import flaxmodels as fm
-from flaxmodels.convert import staging
-from flaxmodels.convert.folders import list_files, open_folder
+from flaxmodels.io import writing
+from flaxmodels.io.folders import open_folder
+from flaxmodels.io.paths import list_files
 from flaxmodels.loading import loaded_model
 from tests.support.checkpoints import (
     MODERNBERT,
@@ -125,13 +126,13 @@ def test_a_step_that_is_still_being_uploaded_is_passed_over(model, bucket):
 def test_an_interrupted_upload_does_not_load_and_is_finished_by_the_next(
     model, bucket, monkeypatch
 ):
-    def copy_all_but_the_weights(source, target, copy=staging.copy_file):
+    def copy_all_but_the_weights(source, target, copy=writing.copy_file):
         if source.name == "model.safetensors":
             raise OSError("connection lost")
         copy(source, target)
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="connection lost"):
-        patch.setattr(staging, "copy_file", copy_all_but_the_weights)
+        patch.setattr(writing, "copy_file", copy_all_but_the_weights)
         model.save("gs://bucket/model")
     with pytest.raises(fm.UserError, match=r"no config\.json"):
         fm.load("gs://bucket/model")
@@ -161,7 +162,7 @@ def test_a_save_in_a_bucket_outlives_a_replacement_that_is_cut_off_at_any_step(
         assert len(list_files(tmp_path / "cloud")) == 5
         steps_left = cut
         with monkeypatch.context() as patch, contextlib.suppress(OSError):
-            patch.setattr(staging, "copy_file", failing(staging.copy_file))
+            patch.setattr(writing, "copy_file", failing(writing.copy_file))
             for name in ("unlink", "copy"):
                 patch.setattr(cls := type(epath.Path(place)), name, failing(getattr(cls, name)))
             other.save(place, overwrite=True)
@@ -256,7 +257,7 @@ def test_a_folder_that_is_filled_needs_no_room_once_its_earlier_save_is_gone(
         raise OSError("No space left on device")
 
     monkeypatch.chdir(saved)
-    monkeypatch.setattr(staging, "copy_file", fill_the_disk)
+    monkeypatch.setattr(writing, "copy_file", fill_the_disk)
     other = tiny_loaded(seed=1)
     other.save(".", format=format, overwrite=True)
     assert_same_params(fm.load("."), other)

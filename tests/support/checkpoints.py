@@ -14,8 +14,8 @@ import pytest
 
 import flaxmodels as fm
 from flaxmodels.cli import main
-from flaxmodels.convert.folders import open_folder
 from flaxmodels.convert.stored import flatten, unflatten
+from flaxmodels.io.folders import open_folder
 from flaxmodels.loading.quantized import abstract_matrix, is_quantizable
 from tests.support.helpers import tiny_model, tiny_torch_model
 

@@ -9,6 +9,7 @@ from etils import epath
 import flaxmodels as fm
 from flaxmodels.configs.run import LoraConfig
 from flaxmodels.convert import peft as peft_files
+from flaxmodels.io.writing import json_bytes
 from flaxmodels.train import train
 from flaxmodels.train.lora import Lora
 from tests.support.checkpoints import edit_json, torch_folder
@@ -95,7 +96,7 @@ def test_peft_and_load_make_the_merged_model_of_an_adapter(tmp_path, family, hea
     lora = Lora(LoraConfig(2, 3.0, targets), base.model)
     trained = randomised(jax.eval_shape(lora.init, jax.random.key(0), base.params))
     files = lora.files(trained, str(tmp_path))
-    files[peft_files.MODEL_CONFIG] = fm.convert.folders.json_bytes(base.config.to_dict())
+    files[peft_files.MODEL_CONFIG] = json_bytes(base.config.to_dict())
     adapter = write_adapter(tmp_path / "adapter", files)
 
     merged = fm.LoadedModel(base.model, lora.merged(trained, lora.base_of(base.params)))

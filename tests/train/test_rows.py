@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flaxmodels.errors import UserError
+from flaxmodels.io.reading import RangedFile
 from flaxmodels.train.data import rows as rows_module
-from flaxmodels.train.data.files import RangedFile
 from flaxmodels.train.data.rows import Rows
 from flaxmodels.train.data.store import MegatronStore
 from flaxmodels.train.data.stream import Corpus

@@ -8,9 +8,9 @@ import numpy as np
 import flaxmodels as fm
 from flaxmodels.configs.run_files import load_run_config
 from flaxmodels.convert import stored
-from flaxmodels.convert.folders import open_folder
 from flaxmodels.convert.names import TABLES
 from flaxmodels.convert.pytorch import export_tensors
+from flaxmodels.io.folders import open_folder
 from flaxmodels.loading.loader import usage_files
 from flaxmodels.sharding import make_mesh
 from flaxmodels.train import TrainStep

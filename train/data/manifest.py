@@ -8,9 +8,8 @@ from typing import Any
 
 from etils import epath
 
-from flaxmodels.convert.folders import check_version
+from flaxmodels.io.reading import check_version, read_json
 from flaxmodels.tokenizer import Tokenizer
-from flaxmodels.train.data.files import read_json
 
 _FORMAT = "flaxmodels-tokens"
 _VERSION = 1

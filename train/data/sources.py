@@ -8,11 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 from etils import epath
 
-from flaxmodels.convert.folders import as_path
 from flaxmodels.errors import UserError
+from flaxmodels.io.paths import as_path
+from flaxmodels.io.reading import READ_THREADS
+from flaxmodels.io.writing import write_file
 from flaxmodels.readers.sources import find_files
 from flaxmodels.train.data import manifest, python_docs
-from flaxmodels.train.data.files import READ_THREADS, write_file
 from flaxmodels.train.data.store import Store, open_store, token_file
 
 _logger = logging.getLogger(__name__)

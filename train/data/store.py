@@ -14,8 +14,10 @@ import numpy as np
 from etils import epath
 
 from flaxmodels.errors import UserError
-from flaxmodels.train.data.files import REMAKE, RangedFile, replacing
+from flaxmodels.io.reading import RangedFile
+from flaxmodels.io.writing import replacing
 
+_REMAKE = "Restore the store, or tokenize its text again."
 # Magic, version, dtype code, sequences, documents + 1. Then each sequence's length (int32), each
 # sequence's byte offset (int64), and the first sequence of each document (int64).
 _HEADER = struct.Struct("<9sQBQQ")
@@ -32,7 +34,9 @@ class Store(abc.ABC):
     documents: int
 
     def __init__(self, stem: str) -> None:
-        self._tokens, self._index = (RangedFile(epath.Path(stem + end)) for end in self.suffixes)
+        self._tokens, self._index = (
+            RangedFile(epath.Path(stem + end), _REMAKE) for end in self.suffixes
+        )
         self.name = self._tokens.name
 
     def __len__(self) -> int:
@@ -63,7 +67,7 @@ class Store(abc.ABC):
         return np.frombuffer(self._index.read(offset + 8 * first, 8 * count), "<i8")
 
     def damaged(self) -> UserError:
-        return UserError(f"{self.name} does not match its index: one of them is damaged. {REMAKE}")
+        return UserError(f"{self.name} does not match its index: one of them is damaged. {_REMAKE}")
 
 
 class MegatronStore(Store):

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import grain
 import numpy as np
 
-from flaxmodels.train.data.files import READ_THREADS
+from flaxmodels.io.reading import READ_THREADS
 from flaxmodels.train.data.layout import Batch, BatchLayout
 from flaxmodels.train.data.rows import Row, Rows
 

@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 from etils import epath
 
-from flaxmodels.convert.folders import json_bytes
 from flaxmodels.errors import UserError
+from flaxmodels.io.paths import absolute, make_folder
+from flaxmodels.io.writing import json_bytes, remove_leftovers, write_file
 from flaxmodels.readers.sources import find_files
 from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.train.data import manifest
 from flaxmodels.train.data.documents import Piece, read_pieces
-from flaxmodels.train.data.files import PARTIAL, absolute, make_folder, write_file
 from flaxmodels.train.data.store import MegatronStore, write_store
 
 _logger = logging.getLogger(__name__)
@@ -87,8 +87,7 @@ def _claim(stem: epath.Path, shards: int, description: dict[str, object]) -> boo
         raise UserError(f"{stem} was made from other files or settings. Give a new folder.")
     if ".idx" in own:
         return False
-    for leftover in folder.glob(f"{PARTIAL}{stem.name}*"):
-        leftover.unlink()
+    remove_leftovers(folder, stem.name)
     write_file(epath.Path(f"{stem}.json"), json_bytes(description))
     return True
 

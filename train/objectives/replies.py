@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flaxmodels.convert.folders import GENERATION_CONFIG, json_bytes
 from flaxmodels.errors import UserError
 from flaxmodels.generation.prompts import end_of_turn_ids
+from flaxmodels.io.layout import GENERATION_CONFIG
+from flaxmodels.io.writing import json_bytes
 from flaxmodels.models.losses import IGNORED
 from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.train.objectives.base import Batch, Params, for_compute

@@ -5,8 +5,8 @@ import logging
 from flaxmodels.configs import ModelConfig
 from flaxmodels.configs.fields import FULL
 from flaxmodels.configs.run import REQUIRED, RunConfig
-from flaxmodels.convert.folders import open_folder
 from flaxmodels.errors import UserError
+from flaxmodels.io.folders import open_folder
 from flaxmodels.loading.accounting import head_name
 from flaxmodels.models import Model, head_of, model_class
 from flaxmodels.tokenizer import Tokenizer

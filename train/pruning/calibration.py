@@ -9,13 +9,13 @@ import numpy as np
 from etils import epath
 
 from flaxmodels.errors import UserError
+from flaxmodels.io.reading import READ_THREADS
 from flaxmodels.loading import inputs
 from flaxmodels.loading.loaded_model import LoadedModel
 from flaxmodels.pipelines.progress import progress_bar
 from flaxmodels.sharding import batch_shards
 from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.train.data import manifest
-from flaxmodels.train.data.files import READ_THREADS
 from flaxmodels.train.data.rows import Row, Rows
 from flaxmodels.train.data.sources import open_stores, source_to_tokenize
 from flaxmodels.train.data.tokenizing import tokenize

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import logging
 import re
 import sys
@@ -20,14 +19,15 @@ from flax import traverse_util
 
 from flaxmodels.configs.fields import checked
 from flaxmodels.configs.run import CheckpointConfig, DataConfig
-from flaxmodels.convert.folders import ORBAX_PARAMS
 from flaxmodels.errors import UserError
 from flaxmodels.inference import jit_inference
+from flaxmodels.io.layout import ORBAX_ADAPTER, ORBAX_PARAMS, kept_steps
+from flaxmodels.io.reading import parse_json
 from flaxmodels.train.lora import LORA
 from flaxmodels.train.objectives.base import AUXILIARY, exported
 from flaxmodels.train.step import TrainState
 
-_RECORD, _TRAINING, _ADAPTER = "run", "training", "adapter"
+_RECORD, _TRAINING = "run", "training"
 _CHUNK_BYTES = 8 << 20
 
 
@@ -69,17 +69,10 @@ class Record:
         return checked("data", traverse_util.unflatten_dict(own, sep=".")["data"], DataConfig)
 
 
-def kept_steps(directory: epath.Path) -> list[int]:
-    """The steps whose saves finished, in order."""
-    names = [path.name for path in directory.iterdir()] if directory.exists() else []
-    paths = [directory / name for name in names if re.fullmatch("0|[1-9][0-9]*", name)]
-    return sorted(int(x.name) for x in paths if x.is_dir() and ocp.utils.is_checkpoint_finalized(x))
-
-
 def read_record(checkpoint: epath.Path) -> Record:
     with _explaining_damage(checkpoint):
-        stored = json.loads((checkpoint / _RECORD / "metadata").read_bytes())
-        record = pydantic.TypeAdapter(Record).validate_python(stored)
+        content = (checkpoint / _RECORD / "metadata").read_bytes()
+        record = parse_json(content, "its metadata", Record)
         if str(record.step) != checkpoint.name or not 0 <= record.rows < 2**62:
             raise ValueError(f"it holds step {record.step} and row {record.rows}")
         record.data()  # A branch relies on it.
@@ -205,7 +198,7 @@ def _items(state: TrainState) -> dict[str, Any]:
 
 
 def _weights_item(state: TrainState) -> str:
-    return _ADAPTER if LORA in state.params else ORBAX_PARAMS
+    return ORBAX_ADAPTER if LORA in state.params else ORBAX_PARAMS
 
 
 @jit_inference  # On a CPU, a plain jit would hold a copy of every array at once.

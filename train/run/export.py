@@ -7,13 +7,13 @@ import jax
 from etils import epath
 
 from flaxmodels.convert import peft
-from flaxmodels.convert.folders import json_bytes, open_folder
-from flaxmodels.convert.staging import staged_folder
+from flaxmodels.io.folders import open_folder
+from flaxmodels.io.paths import absolute
+from flaxmodels.io.writing import json_bytes, staged_folder
 from flaxmodels.loading.loaded_model import LoadedModel, to_host
 from flaxmodels.loading.loader import usage_files
 from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.train.cluster import on_primary
-from flaxmodels.train.data.files import absolute
 from flaxmodels.train.objectives.base import BASE, Params, exported
 from flaxmodels.train.run.checkpoints import Record, checksum
 from flaxmodels.train.run.folder import RunFolder

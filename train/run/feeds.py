@@ -16,10 +16,10 @@ import numpy as np
 from flaxmodels import readers
 from flaxmodels.configs.run import RunConfig
 from flaxmodels.errors import UserError
+from flaxmodels.io.paths import absolute
 from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.train.cluster import is_primary
 from flaxmodels.train.data.examples import Example
-from flaxmodels.train.data.files import absolute
 from flaxmodels.train.data.layout import BatchLayout
 from flaxmodels.train.data.packed import ABSENT, PackedBatches
 from flaxmodels.train.data.stream import Corpus, held_out_batches, training_batches

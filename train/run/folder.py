@@ -1,4 +1,4 @@
-"""A run's folder: what lies where, and who may write there."""
+"""A run's folder: what marks it as one, and who may write there."""
 
 import contextlib
 import fcntl
@@ -10,32 +10,19 @@ from typing import Any
 from etils import epath
 
 from flaxmodels.configs import ModelConfig, config_from_dict
-from flaxmodels.convert.folders import RUN_FILE, RUN_VERSION, as_path, in_bucket, json_bytes
 from flaxmodels.errors import UserError
-from flaxmodels.train.data.files import (
-    PARTIAL,
-    absolute,
-    make_folder,
-    read_json,
-    write_file,
-)
+from flaxmodels.io.layout import PARTIAL, RUN_FILE, RUN_VERSION, RunLayout
+from flaxmodels.io.paths import absolute, as_path, in_bucket, make_folder
+from flaxmodels.io.reading import read_json
+from flaxmodels.io.writing import json_bytes, remove_leftovers, write_file
 from flaxmodels.train.data.manifest import read_versioned
 
 _FORMAT = "flaxmodels-run"
 
 
-class RunFolder:
+class RunFolder(RunLayout):
     def __init__(self, location: str | os.PathLike[str]) -> None:
-        self.root = root = absolute(location)
-        self.config = root / "config.yaml"
-        self.model = root / "model"
-        self.teacher = root / "teacher.json"
-        self.metrics = root / "metrics.jsonl"
-        self.tensorboard = root / "tensorboard"
-        self.tokenized = root / "tokenized"
-        self.sources = self.tokenized / "sources.json"
-        self.checkpoints = root / "checkpoints"
-        self.export = root / "export"
+        super().__init__(absolute(location))
 
     def marker(self) -> dict[str, Any] | None:
         """What says that the folder is a run's, with the run's `id`."""
@@ -72,8 +59,7 @@ class RunFolder:
                         )
                 marker = {"format": _FORMAT, "version": RUN_VERSION, "id": uuid.uuid4().hex}
                 write_file(self.root / RUN_FILE, json_bytes(marker))
-            for leftover in self.root.glob(f"{PARTIAL}*"):
-                leftover.unlink()
+            remove_leftovers(self.root)
             yield lambda: self._discard(is_made) if is_new else None
 
     def _discard(self, with_root: bool) -> None:

@@ -15,9 +15,9 @@ import pydantic
 from etils import epath
 
 from flaxmodels.configs.run import RunConfig
-from flaxmodels.convert.folders import copy_file, in_bucket, list_files
 from flaxmodels.errors import UserError
-from flaxmodels.train.data.files import replacing
+from flaxmodels.io.paths import copy_file, in_bucket, list_files
+from flaxmodels.io.writing import replacing
 from flaxmodels.train.run.folder import RunFolder
 
 Line = dict[str, Any]

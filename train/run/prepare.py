@@ -9,9 +9,10 @@ from etils import epath
 
 from flaxmodels.configs import ModelConfig
 from flaxmodels.configs.run import RunConfig
-from flaxmodels.convert.folders import CONFIG, GENERATION_CONFIG, json_bytes, open_folder
-from flaxmodels.convert.staging import staged_folder
 from flaxmodels.errors import UserError
+from flaxmodels.io.folders import open_folder
+from flaxmodels.io.layout import CONFIG, GENERATION_CONFIG
+from flaxmodels.io.writing import json_bytes, staged_folder, write_file
 from flaxmodels.loading.loader import usage_files
 from flaxmodels.models import model_class, param_shapes
 from flaxmodels.tokenizer import Tokenizer
@@ -19,7 +20,6 @@ from flaxmodels.train.cluster import run_mesh
 from flaxmodels.train.data import manifest
 from flaxmodels.train.data.bpe import train_tokenizer
 from flaxmodels.train.data.documents import read_pieces
-from flaxmodels.train.data.files import write_file
 from flaxmodels.train.data.layout import BatchLayout
 from flaxmodels.train.data.rows import Rows
 from flaxmodels.train.data.sources import Source, open_stores, source_to_tokenize

@@ -11,7 +11,6 @@ import numpy as np
 from flaxmodels import loading
 from flaxmodels.attention import backends
 from flaxmodels.configs import ModelConfig
-from flaxmodels.convert.folders import as_path, hub_options_in, is_hub_id, open_folder
 from flaxmodels.convert.stored import DTYPES
 from flaxmodels.errors import UserError, check_choice
 from flaxmodels.evaluation import provenance
@@ -20,6 +19,9 @@ from flaxmodels.evaluation.verification.pytorch import trace_pytorch
 from flaxmodels.evaluation.verification.settings import settings_of
 from flaxmodels.evaluation.verification.stages import Stages
 from flaxmodels.evaluation.verification.trace import Trace, check_destination
+from flaxmodels.io.folders import open_folder
+from flaxmodels.io.hub import hub_options_in, is_hub_id
+from flaxmodels.io.paths import as_path
 from flaxmodels.loading.adapter import with_base
 from flaxmodels.models import HEADS
 from flaxmodels.quantization.quantized import SCHEMES

@@ -12,13 +12,15 @@ import numpy as np
 from flaxmodels import models
 from flaxmodels.configs import ModelConfig
 from flaxmodels.convert import tensors
-from flaxmodels.convert.folders import CONFIG, Folder, json_bytes
 from flaxmodels.convert.names import TABLES
 from flaxmodels.convert.pytorch import PyTorchWeights
 from flaxmodels.convert.stored import NO_HEAD
 from flaxmodels.errors import UserError
 from flaxmodels.evaluation.verification.settings import settings_of
 from flaxmodels.evaluation.verification.trace import Trace
+from flaxmodels.io.folders import Folder
+from flaxmodels.io.layout import CONFIG
+from flaxmodels.io.writing import json_bytes
 from flaxmodels.loading.accounting import flat_shapes, refuse_faults, stored_head
 from flaxmodels.loading.loader import usage_files
 from flaxmodels.tokenizer import Tokenizer

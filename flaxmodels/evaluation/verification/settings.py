@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from flaxmodels.configs import ModelConfig
-from flaxmodels.convert.folders import GENERATION_CONFIG, parse_json
 from flaxmodels.convert.sentence_transformers import embedding_config
 from flaxmodels.errors import UserError
+from flaxmodels.io.layout import GENERATION_CONFIG
+from flaxmodels.io.reading import parse_json
 from flaxmodels.tokenizer import Tokenizer
 
 

@@ -10,15 +10,11 @@ import safetensors
 import safetensors.numpy
 
 from flaxmodels.configs.fields import Size, checked
-from flaxmodels.convert.folders import (
-    as_path,
-    check_version,
-    folder_at,
-    in_bucket,
-    json_bytes,
-    parse_json,
-)
 from flaxmodels.errors import UserError
+from flaxmodels.io.folders import folder_at
+from flaxmodels.io.paths import as_path, in_bucket
+from flaxmodels.io.reading import check_version, parse_json
+from flaxmodels.io.writing import json_bytes
 from flaxmodels.models import HEADS
 
 VERSION = 1

@@ -1,43 +1,89 @@
-"""Writes a folder so that it appears whole or not at all, and never in place of others' files.
+"""Writes a file or a folder so that it appears whole or not at all.
 
 Every folder that we write has a manifest, which gives the version of its layout and its files.
+A file that no manifest lists is someone else's, and is never replaced.
 """
 
 import contextlib
 import glob
+import json
 import os
 import shutil
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import IO, Any
 
 from etils import epath
 
-from flaxmodels.convert.folders import (
-    ADAPTER_CONFIG,
-    CONFIG,
-    MANIFEST,
-    PARTIAL,
-    SPARE,
-    Folder,
-    as_path,
-    check_version,
-    copy_file,
-    folder_at,
-    in_bucket,
-    json_bytes,
-    list_files,
-)
 from flaxmodels.errors import UserError
+from flaxmodels.io.folders import Folder, folder_at
+from flaxmodels.io.layout import ADAPTER_CONFIG, CONFIG, MANIFEST, PARTIAL, SPARE
+from flaxmodels.io.paths import Location, as_path, copy_file, in_bucket, list_files
+from flaxmodels.io.reading import check_version
 
 VERSION = 2
 
 _CONFIGS = (CONFIG, ADAPTER_CONFIG)
 
 
+def json_bytes(value: object) -> bytes:
+    """Returns `value` as the content of an indented JSON file."""
+    return (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode()
+
+
+@contextlib.contextmanager
+def replacing(path: epath.Path) -> Iterator[IO[Any]]:
+    """Opens a hidden binary file, which becomes `path` if the block ends without an error."""
+    partial = path.parent / _partial_name(path.name)
+    try:
+        with partial.open("wb") as file:
+            yield file
+        if not in_bucket(path):
+            _flush(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_file(path: epath.Path, content: bytes) -> None:
+    """Replaces the file `path` with `content` in one step."""
+    with replacing(path) as file:
+        file.write(content)
+
+
+def remove_leftovers(folder: epath.Path, name: str = "") -> None:
+    """Deletes from `folder` what cut-off writers left of the names that begin with `name`."""
+    for leftover in folder.glob(f"{PARTIAL}{glob.escape(name)}*"):
+        leftover.rmtree() if leftover.is_dir() else leftover.unlink()
+
+
+def check_new_file(path: Path, suffix: str, overwrite: bool) -> None:
+    """Refuses what `new_file` would, so that a command can do that before its work."""
+    try:
+        if path.suffix.lower() != suffix or path.is_dir():
+            raise UserError(f"Cannot write {path}: name a {suffix} file.")
+        if not path.parent.is_dir():
+            raise UserError(f"Cannot write {path}: there is no folder {path.parent}.")
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Name another place.") from error
+    if path.exists() and not overwrite:
+        raise UserError(f"{path} exists. Give a new name, or replace it with --overwrite.")
+
+
+@contextlib.contextmanager
+def new_file(path: Path, suffix: str, overwrite: bool) -> Iterator[IO[bytes]]:
+    """Writes a command's result as `replacing` does, but over a file only with `overwrite`."""
+    check_new_file(path, suffix, overwrite)
+    with replacing(epath.Path(path)) as file:
+        yield file
+        check_new_file(path, suffix, overwrite)
+
+
 def saved_files(folder: Folder) -> list[str]:
-    """The files that the folder's manifest lists; none if we did not write the folder."""
+    """Returns the files that the manifest of `folder` lists; none if we did not write it."""
     manifest = folder.read_json(MANIFEST, {"version": VERSION, "files": []})
     check_version(folder.label, manifest.get("version"), VERSION)
     files = manifest.get("files")
@@ -46,8 +92,8 @@ def saved_files(folder: Folder) -> list[str]:
     return files
 
 
-def check_destination(destination: str | os.PathLike[str], overwrite: bool = False) -> None:
-    """Raises unless the place is free, or holds only an earlier save that may be replaced."""
+def check_destination(destination: Location, overwrite: bool = False) -> None:
+    """Raises unless `destination` is free, or with `overwrite` holds only an earlier save."""
     target = as_path(destination)
     if not target.exists():
         return
@@ -73,19 +119,18 @@ def check_destination(destination: str | os.PathLike[str], overwrite: bool = Fal
 
 @contextlib.contextmanager
 def staged_folder(
-    destination: str | os.PathLike[str], files: Mapping[str, bytes], overwrite: bool = False
+    destination: Location, files: Mapping[str, bytes], overwrite: bool = False
 ) -> Iterator[Path]:
-    """A local folder with `files` in it, to add to. It becomes `destination` if all goes well."""
+    """Yields a local folder with `files` in it, to add to. It then becomes `destination`."""
     check_destination(destination, overwrite)
     target = as_path(destination)
     if in_bucket(target):
-        workplace, prefix = Path(tempfile.gettempdir()), PARTIAL
+        workplace = Path(tempfile.gettempdir())
     else:
         target = epath.Path(Path(target).resolve())
         pinned = _is_pinned(Path(target))
         workplace = Path(target if pinned else target.parent)
-        prefix = f"{PARTIAL}{target.name}-"
-    staging = workplace / f"{prefix}{uuid.uuid4().hex}"
+    staging = workplace / _partial_name(target.name)
     try:
         staging.mkdir(parents=True)
     except OSError as error:
@@ -103,16 +148,22 @@ def staged_folder(
         if in_bucket(target):
             _upload(target, epath.Path(staging), names)
         else:
-            _flush(staging)
+            for path in staging.rglob("*"):
+                _flush(path)
             if pinned:
                 _fill(target, epath.Path(staging), names, _move)
             else:
-                _swap(Path(target), staging, workplace / f"{prefix}{uuid.uuid4().hex}")
+                _swap(Path(target), staging, workplace / _partial_name(target.name))
     finally:
         shutil.rmtree(staging, ignore_errors=True)
     if not in_bucket(target):
-        for leftover in workplace.glob(glob.escape(prefix) + "?" * 32):
+        for leftover in workplace.glob(glob.escape(staging.name[:-32]) + "?" * 32):
             shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _partial_name(name: str) -> str:
+    """Returns a new hidden name for `name`, within a file system's 255 bytes."""
+    return f"{PARTIAL}{os.fsencode(name)[:200].decode(errors='ignore')}-{uuid.uuid4().hex}"
 
 
 def _is_pinned(folder: Path) -> bool:
@@ -122,13 +173,12 @@ def _is_pinned(folder: Path) -> bool:
     return folder.is_mount() or folder == Path.cwd() or not os.access(folder.parent, os.W_OK)
 
 
-def _flush(staging: Path) -> None:
-    for path in staging.rglob("*"):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)  # Or a power cut could leave the new name on empty files.
-        finally:
-            os.close(descriptor)
+def _flush(path: os.PathLike[str]) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)  # Or a power cut could leave the new name on an empty file.
+    finally:
+        os.close(descriptor)
 
 
 def _swap(target: Path, staging: Path, aside: Path) -> None:
@@ -160,7 +210,7 @@ def _fill(
     names: list[str],
     put: Callable[[epath.Path, epath.Path], object],
 ) -> None:
-    """File by file: the config goes first and comes last, so that nothing loads between."""
+    """Puts file after file. The config is deleted first and put last, so nothing loads between."""
     _clear(
         target, sorted(_files(target), key=lambda name: (name not in _CONFIGS, name == MANIFEST))
     )
