@@ -1,6 +1,7 @@
 """The attention sublayer: projections and RoPE around the one attention function."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -11,23 +12,27 @@ from jax.typing import DTypeLike
 from flaxmodels.attention import attention, attention_weights
 from flaxmodels.configs import ModelConfig
 from flaxmodels.layers import fused
-from flaxmodels.layers.context import Context, Record
+from flaxmodels.layers.context import Aux, Context
 from flaxmodels.layers.linear import Dense
 from flaxmodels.layers.rope import apply_rope
 from flaxmodels.sharding import constrain
 
 
 class SelfAttention(nn.Module):
-    """Maps [batch, time, hidden] to the same, and to its part of the layer's record."""
+    """Maps [batch, time, hidden] to the same, and to an `Aux`.
+
+    `qk_norm(name=NAME)` builds a norm, which each head of the queries or keys gets before RoPE.
+    """
 
     config: ModelConfig
     dtype: DTypeLike
     input_init: Initializer
     output_init: Initializer
     output_dtype: DTypeLike | None = None
+    qk_norm: Callable[..., nn.Module] | None = None
 
     @nn.compact
-    def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, Record]:
+    def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, Aux]:
         config = self.config
         dense = functools.partial(Dense, dtype=self.dtype, use_bias=config.attention_bias)
 
@@ -39,10 +44,13 @@ class SelfAttention(nn.Module):
                 ("v_proj", config.num_key_value_heads),
             ]
         )
-        query, key = fused.rotated_projections(x, q_proj, k_proj, context) or (
-            apply_rope(q_proj(x), context.rotation),
-            apply_rope(k_proj(x), context.rotation),
-        )
+        if not self.qk_norm and (rotated := fused.rotated_projections(x, q_proj, k_proj, context)):
+            query, key = rotated
+        else:
+            query, key = q_proj(x), k_proj(x)
+            if self.qk_norm:
+                query, key = self.qk_norm(name="q_norm")(query), self.qk_norm(name="k_norm")(key)
+            query, key = apply_rope(query, context.rotation), apply_rope(key, context.rotation)
         query, key, value = (
             constrain(y, "batch", "time", "heads", "head_dim") for y in (query, key, v_proj(x))
         )
@@ -56,7 +64,7 @@ class SelfAttention(nn.Module):
         if config.attention_dropout and not context.deterministic:
             options["dropout_rate"] = config.attention_dropout
             options["dropout_rng"] = self.make_rng("dropout")
-        attended, record = _attend(query, key, value, context, options)
+        attended, aux = _attend(query, key, value, context, options)
         attended = constrain(attended, "batch", "time", "heads", "head_dim")
 
         o_proj = dense(
@@ -66,23 +74,23 @@ class SelfAttention(nn.Module):
             output_dtype=self.output_dtype,
             name="o_proj",
         )
-        return o_proj(attended), record
+        return o_proj(attended), aux
 
 
 def _attend(
     query: jax.Array, key: jax.Array, value: jax.Array, context: Context, options: dict[str, Any]
-) -> tuple[jax.Array, Record]:
+) -> tuple[jax.Array, Aux]:
     # Only the reference drops the very probabilities that are reported.
     backend = "reference" if context.output_attentions else context.backend
     store = None
     if (cache := context.cache) is not None:
         store = cache.written(key, value)
         if query.shape[1] == 1 and backend != "reference" and "dropout_rng" not in options:
-            return cache.attend_in_place(query, store, **options), Record(store=store)
+            return cache.attend_in_place(query, store, **options), Aux(cache=store)
         key, value, tokens = cache.with_past(key, value)
         options = options | tokens
         # No kernel takes a cache's positions, so a model that names one would be refused.
         backend = "xla" if tokens and backend != "reference" else backend
     attended = attention(query, key, value, backend=backend, **options)
     weights = attention_weights(query, key, **options) if context.output_attentions else None
-    return attended, Record(attention=weights, store=store)
+    return attended, Aux(weights, store)

@@ -72,11 +72,15 @@ class Dense(nn.Module):
 
 
 class Embed(nn.Module):
-    """Looks up token ids. As in PyTorch, row `padding_id` starts at zero and gets no gradient."""
+    """Looks up token ids. As in PyTorch, row `padding_id` starts at zero and gets no gradient.
+
+    With a `scale`, the rows are multiplied by it in float32.
+    """
 
     shape: tuple[int, int]
     embedding_init: Initializer
     padding_id: int | None
+    scale: float | None = None
 
     def setup(self) -> None:
         def init(key: jax.Array, shape: tuple[int, int]) -> jax.Array:
@@ -86,6 +90,13 @@ class Embed(nn.Module):
         self.embedding = _matrix(self, "embedding", init, self.shape)
 
     def __call__(self, ids: jax.Array) -> jax.Array:
+        if ids.size == 1 and jax.sharding.get_abstract_mesh().size > 1:
+            # A lone id compiles to a slice, for which every device would fetch the whole table.
+            return self(jnp.pad(ids, ((0, 0), (0, 1))))[:, :1]
+        rows = self._rows(ids)
+        return rows if self.scale is None else rows.astype(jnp.float32) * self.scale
+
+    def _rows(self, ids: jax.Array) -> jax.Array:
         if isinstance(self.embedding, Operator):
             return self.embedding.look_up(ids)
         # A traced id cannot raise, so one outside the vocabulary gives NaN and not another token.
@@ -96,7 +107,7 @@ class Embed(nn.Module):
         return jnp.where(is_padding[..., None], jax.lax.stop_gradient(rows), rows)
 
 
-class Decoder(nn.Module):
+class Unembed(nn.Module):
     """Maps [..., hidden] to float32 logits [..., vocab], by its own table or by a tied one."""
 
     vocab_size: int

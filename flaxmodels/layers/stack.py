@@ -2,24 +2,24 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.core.scope import subtract_filters
 
 from flaxmodels.errors import UserError
-from flaxmodels.layers.cache import Store
-from flaxmodels.layers.context import Context, Record
+from flaxmodels.layers.cache import KeysAndValues
+from flaxmodels.layers.context import Aux, Context, Contexts
 from flaxmodels.ops.mask import RESIDUALS
 from flaxmodels.ops.matmul import PROJECTIONS
 from flaxmodels.ops.norm import NORMED
 from flaxmodels.sharding import constrain
 
 _policies = jax.checkpoint_policies
-_SOWN = "intermediates"
 
 # What a layer keeps for the backward pass beside its input, from least to most.
 REMAT_POLICIES: dict[str, Callable[..., bool]] = {
@@ -32,8 +32,8 @@ REMAT_POLICIES: dict[str, Callable[..., bool]] = {
 }
 
 
-def rematerialised(layer: type[nn.Module], remat: str | None) -> Any:
-    """The layer class under one of the `REMAT_POLICIES`; None keeps every activation."""
+def with_remat(layer: type[nn.Module], remat: str | None) -> Any:
+    """Returns the layer class under one of the `REMAT_POLICIES`; None keeps every activation."""
     if remat is None:
         return layer
     if remat not in REMAT_POLICIES:
@@ -41,19 +41,27 @@ def rematerialised(layer: type[nn.Module], remat: str | None) -> Any:
     return nn.remat(layer, policy=REMAT_POLICIES[remat])
 
 
-class StackOutput(NamedTuple):
-    """The last layer's output, each layer's record, and any cache's stores by layer type."""
+class StackAux(NamedTuple):
+    """What the layers reported: each one's input and attention if asked, and any new caches."""
 
-    x: jax.Array
-    records: list[Record]
-    stores: dict[str, Store]
+    inputs: tuple[jax.Array, ...] = ()
+    probabilities: tuple[jax.Array, ...] = ()
+    caches: dict[str, KeysAndValues] | None = None  # By layer type.
+
+    def after(self, x: jax.Array, aux: Aux) -> "StackAux":
+        """Puts in front a layer outside the stack, which took `x` and reported `aux`."""
+        probabilities: Any = (aux.probabilities, *self.probabilities)
+        return StackAux((x, *self.inputs), probabilities, self.caches)
 
 
 class LayerStack(nn.Module):
-    """Runs a layer for each of `layer_types`. Its parameters are a layer's, with a leading axis.
+    """Runs a layer for each of `layer_types`. Its variables are a layer's, with a leading axis.
 
-    `new_layer` builds a module that maps (x, Context) to (x, Record). What it sows into
-    "intermediates" comes out with a leading layer axis too.
+    `new_layer` builds a module that maps (x, Context) to (x, Aux). Each layer gets its own part of
+    every collection and its own split of every key, and what it sows or changes comes out stacked.
+
+    This is not `nn.scan`, which needs equal steps: a layer's window is static, so the scan is over
+    a group of layers, and the parameter tree stays the same whatever the pattern of layer types.
     """
 
     new_layer: Callable[..., nn.Module]
@@ -61,58 +69,61 @@ class LayerStack(nn.Module):
     unroll: bool = False
 
     @nn.compact
-    def __call__(self, x: jax.Array, contexts: Mapping[str, Context]) -> StackOutput:
-        depth = len(self.layer_types)
+    def __call__(self, x: jax.Array, contexts: Contexts) -> tuple[jax.Array, StackAux]:
+        types, depth = self.layer_types, len(self.layer_types)
         if depth == 0:
-            return StackOutput(x, [], {})
+            return x, StackAux()
+        assert self.scope is not None
         layer = self.new_layer(parent=None)
-        if self.is_initializing() and not self.variables.get("params"):
-            self._initialise(layer, x, contexts[self.layer_types[0]])
-        params = self.variables.get("params", {})
-        if {len(leaf) for leaf in jax.tree.leaves(params)} != {depth}:
+        rngs = {name: jax.random.split(self.make_rng(name), depth) for name in self.scope.rngs}
+        is_new = self.is_initializing() and not self.variables.get("params")
+        created = self._initialize(layer, rngs, x, contexts[types[0]]) if is_new else ()
+        variables = dict(self.variables)
+        if {len(leaf) for leaf in jax.tree.leaves(variables.get("params"))} != {depth}:
             raise UserError(f"The params under {'/'.join(self.path)} must stack {depth} layers.")
-        rngs = {}
-        if self.has_rng("dropout"):
-            rngs["dropout"] = jax.random.split(self.make_rng("dropout"), depth)
-
-        mutable = [_SOWN] if self.is_mutable_collection(_SOWN) else []
-
-        # The cache is carried whole and updated in place: as a scan's output it would be copied.
-        stores = {kind: each.cache.store for kind, each in contexts.items() if each.cache}
-        types = self.layer_types
-        places = [(index, types[:index].count(kind)) for index, kind in enumerate(types)]
+        mutable = subtract_filters(self.scope.mutable, "params") or []
 
         def step(layer_type: str, carry: Any, inputs: Any) -> tuple[Any, Any]:
-            (x, stores), (own, rngs), context = carry, inputs, contexts[layer_type]
+            (x, caches), (own, rngs), context = carry, inputs, contexts[layer_type]
             if context.cache:
                 index, place = own
                 own = jax.tree.map(
-                    lambda x: jax.lax.dynamic_index_in_dim(x, index, 0, False), params
+                    lambda x: jax.lax.dynamic_index_in_dim(x, index, 0, False), variables
                 )
-                access = dataclasses.replace(context.cache, store=stores[layer_type], layer=place)
+                access = dataclasses.replace(context.cache, store=caches[layer_type], layer=place)
                 context = dataclasses.replace(context, cache=access)
-            (x, record), sown = layer.apply({"params": own}, x, context, rngs=rngs, mutable=mutable)
-            if context.cache:
-                stores, record = stores | {layer_type: record.store}, record._replace(store=None)
-            return (constrain(x, "batch", "time", None), stores), (record, sown.get(_SOWN, {}))
+            (y, aux), changed = layer.apply(own, x, context, rngs=rngs, mutable=mutable)
+            caches = caches | {layer_type: aux.cache} if context.cache else caches
+            reported = x if context.output_hidden_states else None, aux.probabilities
+            return (constrain(y, "batch", "time", None), caches), (reported, changed)
 
+        # The cache is carried whole and updated in place: as a scan's output it would be copied.
+        caches = {kind: each.cache.store for kind, each in contexts.items() if each.cache}
         # A scan's inputs suit gradients, but inside the decode loop they are copied for each token.
         # There, layers take their weights straight from the stack.
-        per_layer = tuple(np.array(places, np.uint32).T) if stores else params
-        (x, stores), (records, sown) = scan_layers(
-            step, (x, stores), (per_layer, rngs), types, self.unroll
+        places = [(index, types[:index].count(kind)) for index, kind in enumerate(types)]
+        per_layer = tuple(np.array(places, np.uint32).T) if caches else variables
+        (x, caches), (reported, changed) = scan_layers(
+            step, (x, caches), (per_layer, rngs), types, self.unroll
         )
-        for name, stacked in sown.items():
-            self.put_variable(_SOWN, name, stacked)
-        return StackOutput(x, [_pick(records, index) for index in range(depth)], stores)
+        self._put({name: values for name, values in changed.items() if name not in created})
+        inputs, probabilities = zip(
+            *(_pick(reported, index) for index in range(depth)), strict=True
+        )
+        return x, StackAux(inputs, probabilities, caches)
 
-    def _initialise(self, layer: nn.Module, x: jax.Array, context: Context) -> None:
-        keys = jax.random.split(self.make_rng("params"), len(self.layer_types))
+    def _initialize(self, layer: nn.Module, rngs: Any, x: jax.Array, context: Context) -> list[str]:
+        """Creates all layers' variables, and returns the names of their collections."""
         context = dataclasses.replace(context, backend="reference", deterministic=True, cache=None)
         # Under jit the forward pass that `init` traces is never run.
-        init = jax.jit(jax.vmap(layer.init, in_axes=(0, None, None)))
-        for name, subtree in init(keys, x, context)["params"].items():
-            self.put_variable("params", name, subtree)
+        variables = jax.jit(jax.vmap(layer.init, in_axes=(0, None, None)))(rngs, x, context)
+        self._put(variables)
+        return list(variables)
+
+    def _put(self, variables: Any) -> None:
+        for collection, subtrees in variables.items():
+            for name, subtree in subtrees.items() if self.is_mutable_collection(collection) else ():
+                self.put_variable(collection, name, subtree)
 
 
 class Pattern(NamedTuple):

@@ -9,29 +9,28 @@ from jax.typing import ArrayLike
 
 from flaxmodels.configs import DecoderConfig
 from flaxmodels.errors import UserError
-from flaxmodels.layers.linear import Decoder, Dense
+from flaxmodels.layers.linear import Dense, Unembed
 from flaxmodels.layers.segments import number_segments, pool
 from flaxmodels.models import heads
+from flaxmodels.models.inputs import own_columns
 from flaxmodels.models.losses import cross_entropy, next_token_labels
 from flaxmodels.models.outputs import LogitsOutput
-from flaxmodels.models.transformer import Encoder, own_columns
+from flaxmodels.models.transformer import Transformer
 
 
-class _DecoderTask(heads.TaskModel):
+def _init(config: DecoderConfig) -> nn.initializers.Initializer:
+    return nn.initializers.normal(config.initializer_range)
+
+
+class CausalLM(heads.VocabularyHead):
+    """Gives logits [batch, time, vocab] for the token after each one."""
+
     config: DecoderConfig
-    transformer: ClassVar[type[Encoder]]
+    transformer: ClassVar[type[Transformer]]
 
     def setup(self) -> None:
         self.model = self.with_same_fields(self.transformer)
-        self.head = lambda hidden: hidden
-        self.setup_output(nn.initializers.normal(self.config.initializer_range))
-
-
-class CausalLM(_DecoderTask, heads.VocabularyHead):
-    """Logits [batch, time, vocab] for the token after each one."""
-
-    def setup_output(self, init: nn.initializers.Initializer) -> None:
-        self.decoder = Decoder(self.config.vocab_size, self.dtype, init)
+        self.decoder = Unembed(self.config.vocab_size, self.dtype, _init(self.config))
 
     def __call__(
         self,
@@ -56,18 +55,22 @@ class CausalLM(_DecoderTask, heads.VocabularyHead):
         loss = None
         if labels is not None:
             shape, mask = hidden.shape[:2], own_columns(attention_mask, hidden)
-            numbers = number_segments(mask, inputs.get("segment_ids"))
-            targets = next_token_labels(labels, jnp.ones(shape) if numbers is None else numbers)
+            segments = number_segments(mask, inputs.get("segment_ids"))
+            targets = next_token_labels(labels, jnp.ones(shape) if segments is None else segments)
             loss = cross_entropy(logits, _kept(targets, logits_to_keep))
         return LogitsOutput.of(encoded, logits, loss)
 
 
-class LastTokenClassifier(_DecoderTask, heads.SequenceClassifier):
+class LastTokenClassifier(heads.SequenceClassifier):
     """Reads each text at its last token that is not `pad_token_id`, as transformers does."""
 
-    def setup_output(self, init: nn.initializers.Initializer) -> None:
+    config: DecoderConfig
+    transformer: ClassVar[type[Transformer]]
+
+    def setup(self) -> None:
+        self.model = self.with_same_fields(self.transformer)
         self.dropout = nn.Dropout(0.0)
-        self.classifier = Dense((self.config.num_labels,), jnp.float32, init)
+        self.classifier = Dense((self.config.num_labels,), jnp.float32, _init(self.config))
 
     def pooled(self, hidden: jax.Array, input_ids: ArrayLike | None, *texts: Any) -> jax.Array:
         if input_ids is None or self.config.pad_token_id is None:
@@ -80,12 +83,18 @@ class LastTokenClassifier(_DecoderTask, heads.SequenceClassifier):
         return jnp.where(found, last, pool(hidden, "cls", *texts))
 
 
-class EachTokenClassifier(_DecoderTask, heads.TokenClassifier):
-    def setup_output(self, init: nn.initializers.Initializer) -> None:
+class EachTokenClassifier(heads.TokenClassifier):
+    """Gives logits for each token, from its own final state."""
+
+    config: DecoderConfig
+    transformer: ClassVar[type[Transformer]]
+
+    def setup(self) -> None:
+        self.model = self.with_same_fields(self.transformer)
         config = self.config
         self.dropout = nn.Dropout(config.classifier_dropout)
         use_bias = config.token_classification_bias
-        self.classifier = Dense((config.num_labels,), jnp.float32, init, use_bias)
+        self.classifier = Dense((config.num_labels,), jnp.float32, _init(self.config), use_bias)
 
 
 def _kept(per_token: jax.Array, kept: int | ArrayLike) -> jax.Array:

@@ -9,49 +9,54 @@ from jax.typing import DTypeLike
 
 from flaxmodels.configs import Gemma2Config
 from flaxmodels.layers.attention import SelfAttention
-from flaxmodels.layers.context import Context, Record
+from flaxmodels.layers.context import Aux, Context, Contexts
 from flaxmodels.layers.linear import Embed
 from flaxmodels.layers.mlp import GatedMLP
 from flaxmodels.layers.norm import Norm
-from flaxmodels.layers.stack import LayerStack, rematerialised
+from flaxmodels.layers.stack import StackAux
 from flaxmodels.models import decoder_heads
-from flaxmodels.models.transformer import Encoder
+from flaxmodels.models.transformer import Transformer
 
 
 class Gemma2Layer(nn.Module):
+    """Applies attention and then the MLP, with a norm before and after each."""
+
     config: Gemma2Config
     dtype: DTypeLike
 
     @nn.compact
-    def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, Record]:
+    def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, Aux]:
         config, init = self.config, nn.initializers.normal(self.config.initializer_range)
         norm = functools.partial(Norm, config.rms_norm_eps, scale_offset=1.0)
         attention = SelfAttention(config, self.dtype, init, init, name="attention")
         mlp = GatedMLP(config, self.dtype, init, init, config.hidden_activation, name="mlp")
 
-        attended, record = attention(norm(self.dtype, name="attention_norm")(x, context), context)
+        attended, aux = attention(norm(self.dtype, name="attention_norm")(x, context), context)
         x += norm(jnp.float32, name="post_attention_norm")(attended)
         transformed = mlp(norm(self.dtype, name="mlp_norm")(x, context), context)
         x += norm(jnp.float32, name="post_mlp_norm")(transformed)
-        return x, context.record(x, record)
+        return x, aux
 
 
-class Gemma2Model(Encoder):
+class Gemma2Model(Transformer):
+    """Maps tokens to their final hidden states."""
+
     config: Gemma2Config
 
     def setup(self) -> None:
         config = self.config
         shape = config.vocab_size, config.hidden_size
-        layer = functools.partial(rematerialised(Gemma2Layer, self.remat), config, self.dtype)
         init = nn.initializers.normal(config.initializer_range)
-        self.embed_tokens = Embed(shape, init, config.pad_token_id)
-        self.layers = LayerStack(layer, config.layer_types, self.unroll)
+        # The published models were trained with this factor rounded: 59.75, not 59.87, for 9B.
+        scale = float(jnp.dtype(self.dtype).type(config.hidden_size**0.5))
+        self.embed_tokens = Embed(shape, init, config.pad_token_id, scale)
+        self.layers = self.stack(Gemma2Layer, config.layer_types)
         self.norm = Norm(config.rms_norm_eps, self.dtype, scale_offset=1.0)
 
-    def embed(self, ids: jax.Array) -> jax.Array:
-        # The published models were trained with this factor rounded: 59.75, not 59.87, for 9B.
-        factor = float(jnp.dtype(self.dtype).type(self.config.hidden_size**0.5))
-        return self.embed_tokens(ids).astype(jnp.float32) * factor
+    def forward(self, tokens: jax.Array, contexts: Contexts) -> tuple[jax.Array, StackAux]:
+        x = self.embed(tokens)
+        x, aux = self.layers(x, contexts)
+        return self.norm(x), aux
 
 
 class Gemma2ForCausalLM(decoder_heads.CausalLM):

@@ -1,7 +1,7 @@
-"""The four task heads, written once over any family's encoder.
+"""The task heads, written once over any family's transformer.
 
-Each takes the encoder's arguments (see `Encoder.__call__`) and its own targets, and returns float32
-logits. A family sets up `model`, `head` and then `decoder` or `classifier`.
+Each takes the transformer's arguments (see `Transformer.__call__`) and its own targets, and returns
+float32 logits. A family sets up `model`, and then `decoder`, or `dropout` and `classifier`.
 """
 
 from typing import Any
@@ -12,34 +12,39 @@ from jax.typing import ArrayLike
 
 from flaxmodels.errors import UserError
 from flaxmodels.layers.segments import number_segments, pool
+from flaxmodels.models.inputs import own_columns
 from flaxmodels.models.losses import cross_entropy, position_loss, sequence_loss
 from flaxmodels.models.outputs import BaseModelOutput, LogitsOutput, QuestionAnsweringModelOutput
-from flaxmodels.models.transformer import Model, own_columns
+from flaxmodels.models.transformer import Model
 
 
 class TaskModel(Model):
-    """An encoder with a head, whose two halves also run alone, by `apply(..., method=NAME)`."""
+    """Is a transformer with a head. Each half also runs alone, by `apply(..., method=NAME)`."""
 
     def encode(self, *args: Any, **inputs: Any) -> BaseModelOutput:
-        """The encoder's output, without the head."""
+        """Returns the transformer's output, without the head."""
         return self.model(*args, **inputs)
 
+    def transform(self, hidden: jax.Array) -> jax.Array:
+        """Applies whatever a family has between the final norm and the last projection."""
+        return hidden
+
     def predict(self, hidden: jax.Array, deterministic: bool = True) -> jax.Array:
-        """Logits [..., classes] for any gathering of final hidden states [..., hidden]."""
-        return self.classifier(self.dropout(self.head(hidden), deterministic))
+        """Returns logits [..., classes] for any gathering of final hidden states [..., hidden]."""
+        return self.classifier(self.dropout(self.transform(hidden), deterministic))
 
     def _token_logits(
         self, input_ids: ArrayLike | None, attention_mask: ArrayLike | None, inputs: dict[str, Any]
     ) -> tuple[BaseModelOutput, jax.Array, jax.Array]:
-        """The encoder's output, every token's logits, and the number of every token's text."""
+        """Returns the transformer's output, and every token's logits and segment id."""
         encoded = self.model(input_ids, attention_mask, **inputs)
         logits = self.predict(encoded.last_hidden_state, inputs.get("deterministic", True))
-        numbers = number_segments(own_columns(attention_mask, logits), inputs.get("segment_ids"))
-        return encoded, logits, jnp.ones(logits.shape[:2], int) if numbers is None else numbers
+        segments = number_segments(own_columns(attention_mask, logits), inputs.get("segment_ids"))
+        return encoded, logits, jnp.ones(logits.shape[:2], int) if segments is None else segments
 
 
 class TokenClassifier(TaskModel):
-    """Logits [batch, time, classes]; `labels` [batch, time] are -100 where they do not count."""
+    """Gives logits [batch, time, classes]. `labels` [batch, time] are -100 where none counts."""
 
     def __call__(
         self,
@@ -49,8 +54,8 @@ class TokenClassifier(TaskModel):
         labels: ArrayLike | None = None,
         **inputs: Any,
     ) -> LogitsOutput:
-        encoded, logits, numbers = self._token_logits(input_ids, attention_mask, inputs)
-        loss = None if labels is None else cross_entropy(logits, labels, numbers > 0)
+        encoded, logits, segments = self._token_logits(input_ids, attention_mask, inputs)
+        loss = None if labels is None else cross_entropy(logits, labels, segments > 0)
         return LogitsOutput.of(encoded, logits, loss)
 
 
@@ -59,16 +64,21 @@ class VocabularyHead(TaskModel):
 
     def predict(self, hidden: jax.Array, deterministic: bool = True) -> jax.Array:
         tied = self.model.embed_tokens.embedding if self.config.tie_word_embeddings else None
-        logits, cap = self.decoder(self.head(hidden), tied), self.config.final_logit_softcapping
+        logits, cap = (
+            self.decoder(self.transform(hidden), tied),
+            self.config.final_logit_softcapping,
+        )
         return logits if cap is None else cap * jnp.tanh(logits / cap)
 
 
-class MaskedLM(VocabularyHead, TokenClassifier):
-    """A token classifier whose classes are the vocabulary."""
+class MaskedLM(VocabularyHead):
+    """Gives logits [batch, time, vocab], and takes `labels` as a token classifier does."""
+
+    __call__ = TokenClassifier.__call__
 
 
 class SequenceClassifier(TaskModel):
-    """Logits [batch, labels], or with `segment_ids` [batch, num_segments, labels]: see `pool`."""
+    """Gives logits [batch, labels], or with `segment_ids` [batch, num_segments, labels]."""
 
     def __call__(
         self,
@@ -91,12 +101,12 @@ class SequenceClassifier(TaskModel):
         return LogitsOutput.of(encoded, logits, loss)
 
     def pooled(self, hidden: jax.Array, input_ids: ArrayLike | None, *texts: Any) -> jax.Array:
-        """The vector that the head reads for each text. `texts` are `pool`'s last arguments."""
+        """Returns the vector that the head reads of each text. `texts` are `pool`'s arguments."""
         return pool(hidden, self.config.classifier_pooling, *texts)
 
 
 class SpanExtractor(TaskModel):
-    """Start and end logits [batch, time]; for the targets, see `position_loss`."""
+    """Gives start and end logits [batch, time]. For the targets, see `position_loss`."""
 
     def __call__(
         self,
@@ -109,13 +119,13 @@ class SpanExtractor(TaskModel):
     ) -> QuestionAnsweringModelOutput:
         if (start_positions is None) != (end_positions is None):
             raise UserError("Give both start_positions and end_positions, or neither.")
-        encoded, logits, numbers = self._token_logits(input_ids, attention_mask, inputs)
+        encoded, logits, segments = self._token_logits(input_ids, attention_mask, inputs)
         start, end = logits[..., 0], logits[..., 1]
         loss = None
         if start_positions is not None and end_positions is not None:
             packed = inputs.get("segment_ids") is not None
-            start_loss = position_loss(start, start_positions, numbers, packed)
-            loss = (start_loss + position_loss(end, end_positions, numbers, packed)) / 2
+            start_loss = position_loss(start, start_positions, segments, packed)
+            loss = (start_loss + position_loss(end, end_positions, segments, packed)) / 2
         return QuestionAnsweringModelOutput(
             loss, start, end, encoded.hidden_states, encoded.attentions
         )

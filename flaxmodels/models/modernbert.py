@@ -1,7 +1,6 @@
 """ModernBERT (arXiv 2412.13663): pre-norm GeGLU blocks, global in every third layer from 0."""
 
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -13,13 +12,13 @@ from jax.typing import DTypeLike
 from flaxmodels.configs import ModernBertConfig
 from flaxmodels.layers.activations import activate
 from flaxmodels.layers.attention import SelfAttention
-from flaxmodels.layers.context import Context, Record
-from flaxmodels.layers.linear import Decoder, Dense, Embed, residual_dtype
+from flaxmodels.layers.context import Aux, Context, Contexts
+from flaxmodels.layers.linear import Dense, Embed, Unembed, residual_dtype
 from flaxmodels.layers.mlp import GatedMLP
 from flaxmodels.layers.norm import Norm
-from flaxmodels.layers.stack import LayerStack, StackOutput, rematerialised
+from flaxmodels.layers.stack import StackAux, with_remat
 from flaxmodels.models import heads
-from flaxmodels.models.transformer import Encoder
+from flaxmodels.models.transformer import Transformer
 
 
 def _init(config: ModernBertConfig, deviation: float) -> Initializer:
@@ -36,12 +35,14 @@ def _norm(config: ModernBertConfig, dtype: DTypeLike, **name: Any) -> Norm:
 
 
 class ModernBertLayer(nn.Module):
+    """Applies attention and then the MLP, each to the norm of the residual stream."""
+
     config: ModernBertConfig
     dtype: DTypeLike
     is_first: bool = False
 
     @nn.compact
-    def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, Record]:
+    def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, Aux]:
         config = self.config
         shared = config, self.dtype, _init(config, config.initializer_range), _output_init(config)
         norm, wide = functools.partial(_norm, config, self.dtype), residual_dtype(self.dtype)
@@ -50,37 +51,42 @@ class ModernBertLayer(nn.Module):
 
         # The first layer's input has just been through the embeddings' norm.
         normed = x if self.is_first else norm(name="attention_norm")(x, context)
-        attended, record = attention(normed, context)
+        attended, aux = attention(normed, context)
         x += nn.Dropout(config.attention_dropout)(attended, context.deterministic)
         x += mlp(norm(name="mlp_norm")(x, context), context)
-        return x, context.record(x, record)
+        return x, aux
 
 
-class ModernBertModel(Encoder):
+class ModernBertModel(Transformer):
+    """Maps tokens to their final hidden states."""
+
     config: ModernBertConfig
 
     def setup(self) -> None:
         config = self.config
         shape = config.vocab_size, config.hidden_size
-        layer = functools.partial(rematerialised(ModernBertLayer, self.remat), config, self.dtype)
         init = _init(config, config.initializer_range)
         self.embed_tokens = Embed(shape, init, config.pad_token_id)
         self.embed_norm = _norm(config, jnp.float32)
         self.embed_dropout = nn.Dropout(config.embedding_dropout)
-        self.first_layer = layer(is_first=True)
-        self.layers = LayerStack(layer, config.layer_types[1:], self.unroll)
+        self.layers = self.stack(ModernBertLayer, config.layer_types[1:])
+        self.first_layer = with_remat(ModernBertLayer, self.remat)(config, self.dtype, True)
         self.norm = _norm(config, self.dtype)
 
-    def prepare(self, x: jax.Array, deterministic: bool) -> jax.Array:
-        return self.embed_dropout(self.embed_norm(x), deterministic)
+    def embed(self, tokens: jax.Array) -> jax.Array:
+        return self.embed_norm(super().embed(tokens))
 
-    def run_layers(self, x: jax.Array, contexts: Mapping[str, Context]) -> StackOutput:
-        x, first = self.first_layer(x, contexts[self.config.layer_types[0]])
-        rest = self.layers(x, contexts)
-        return rest._replace(records=[first, *rest.records])
+    def forward(self, tokens: jax.Array, contexts: Contexts) -> tuple[jax.Array, StackAux]:
+        context = contexts[self.config.layer_types[0]]
+        embedded = self.embed_dropout(self.embed(tokens), context.deterministic)
+        x, first = self.first_layer(embedded, context)
+        x, aux = self.layers(x, contexts)
+        return self.norm(x), aux.after(embedded, first)
 
 
 class ModernBertPredictionHead(nn.Module):
+    """Applies a dense layer, the activation and a norm, before any head's last projection."""
+
     config: ModernBertConfig
     dtype: DTypeLike
 
@@ -106,29 +112,45 @@ class ModernBertForMaskedLM(heads.MaskedLM):
         self.model = self.with_same_fields(ModernBertModel)
         self.head = ModernBertPredictionHead(config, self.dtype)
         init = _output_init(config)
-        self.decoder = Decoder(config.vocab_size, self.dtype, init, config.decoder_bias)
+        self.decoder = Unembed(config.vocab_size, self.dtype, init, config.decoder_bias)
+
+    def transform(self, hidden: jax.Array) -> jax.Array:
+        return self.head(hidden)
 
 
-class _ModernBertClassifier(heads.TaskModel):
+class ModernBertForSequenceClassification(heads.SequenceClassifier):
     config: ModernBertConfig
 
     def setup(self) -> None:
-        config = self.config
-        self.model = self.with_same_fields(ModernBertModel)
-        self.head = ModernBertPredictionHead(config, self.dtype)
-        self.dropout = nn.Dropout(config.classifier_dropout)
-        classes = 2 if isinstance(self, heads.SpanExtractor) else config.num_labels
-        init = _init(config, config.hidden_size**-0.5)
-        self.classifier = Dense((classes,), jnp.float32, init, use_bias=True)
+        _set_up_classifier(self, self.config, self.config.num_labels)
+
+    def transform(self, hidden: jax.Array) -> jax.Array:
+        return self.head(hidden)
 
 
-class ModernBertForSequenceClassification(_ModernBertClassifier, heads.SequenceClassifier):
-    pass
+class ModernBertForTokenClassification(heads.TokenClassifier):
+    config: ModernBertConfig
+
+    def setup(self) -> None:
+        _set_up_classifier(self, self.config, self.config.num_labels)
+
+    def transform(self, hidden: jax.Array) -> jax.Array:
+        return self.head(hidden)
 
 
-class ModernBertForTokenClassification(_ModernBertClassifier, heads.TokenClassifier):
-    pass
+class ModernBertForQuestionAnswering(heads.SpanExtractor):
+    config: ModernBertConfig
+
+    def setup(self) -> None:
+        _set_up_classifier(self, self.config, classes=2)
+
+    def transform(self, hidden: jax.Array) -> jax.Array:
+        return self.head(hidden)
 
 
-class ModernBertForQuestionAnswering(_ModernBertClassifier, heads.SpanExtractor):
-    pass
+def _set_up_classifier(task: heads.TaskModel, config: ModernBertConfig, classes: int) -> None:
+    task.model = task.with_same_fields(ModernBertModel)
+    task.head = ModernBertPredictionHead(config, task.dtype)
+    task.dropout = nn.Dropout(config.classifier_dropout)
+    init = _init(config, config.hidden_size**-0.5)
+    task.classifier = Dense((classes,), jnp.float32, init, use_bias=True)

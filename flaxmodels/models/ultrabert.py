@@ -8,53 +8,63 @@ import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
-from flaxmodels.configs import UltrabertConfig
+from flaxmodels.configs import ModelConfig, UltrabertConfig
 from flaxmodels.layers.activations import activate
 from flaxmodels.layers.attention import SelfAttention
-from flaxmodels.layers.context import Context, Record
-from flaxmodels.layers.linear import Decoder, Dense, Embed, residual_dtype
+from flaxmodels.layers.context import Aux, Context, Contexts
+from flaxmodels.layers.linear import Dense, Embed, Unembed, residual_dtype
 from flaxmodels.layers.mlp import GatedMLP
 from flaxmodels.layers.norm import Norm
-from flaxmodels.layers.stack import LayerStack, rematerialised
+from flaxmodels.layers.stack import StackAux
 from flaxmodels.models import heads
-from flaxmodels.models.transformer import Encoder
+from flaxmodels.models.transformer import Transformer
 
 
-def _init(config: UltrabertConfig) -> Initializer:
+def _init(config: ModelConfig) -> Initializer:
     return nn.initializers.normal(config.initializer_range)
 
 
 class UltrabertLayer(nn.Module):
+    """Applies attention and then the MLP, each to the norm of the residual stream."""
+
     config: UltrabertConfig
     dtype: DTypeLike
 
     @nn.compact
-    def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, Record]:
+    def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, Aux]:
         config, init = self.config, _init(self.config)
         norm = functools.partial(Norm, config.rms_norm_eps, self.dtype)
         shared, wide = (config, self.dtype, init, init), residual_dtype(self.dtype)
         attention = SelfAttention(*shared, output_dtype=wide, name="attention")
         mlp = GatedMLP(*shared, config.hidden_act, output_dtype=wide, name="mlp")
 
-        attended, record = attention(norm(name="attention_norm")(x, context), context)
+        attended, aux = attention(norm(name="attention_norm")(x, context), context)
         x += attended
         x += mlp(norm(name="mlp_norm")(x, context), context)
-        return x, context.record(x, record)
+        return x, aux
 
 
-class UltrabertModel(Encoder):
+class UltrabertModel(Transformer):
+    """Maps tokens to their final hidden states."""
+
     config: UltrabertConfig
 
     def setup(self) -> None:
         config = self.config
         shape = config.vocab_size, config.hidden_size
-        layer = functools.partial(rematerialised(UltrabertLayer, self.remat), config, self.dtype)
         self.embed_tokens = Embed(shape, _init(config), config.pad_token_id)
-        self.layers = LayerStack(layer, config.layer_types, self.unroll)
+        self.layers = self.stack(UltrabertLayer, config.layer_types)
         self.norm = Norm(config.rms_norm_eps, self.dtype)
+
+    def forward(self, tokens: jax.Array, contexts: Contexts) -> tuple[jax.Array, StackAux]:
+        x = self.embed(tokens)
+        x, aux = self.layers(x, contexts)
+        return self.norm(x), aux
 
 
 class UltrabertPredictionHead(nn.Module):
+    """Applies two dense layers with GELU, before the projection onto the vocabulary."""
+
     config: UltrabertConfig
     dtype: DTypeLike
 
@@ -74,28 +84,28 @@ class UltrabertForMaskedLM(heads.MaskedLM):
     def setup(self) -> None:
         self.model = self.with_same_fields(UltrabertModel)
         self.head = UltrabertPredictionHead(self.config, self.dtype)
-        self.decoder = Decoder(self.config.vocab_size, self.dtype, _init(self.config))
+        self.decoder = Unembed(self.config.vocab_size, self.dtype, _init(self.config))
+
+    def transform(self, hidden: jax.Array) -> jax.Array:
+        return self.head(hidden)
 
 
-class _UltrabertClassifier(heads.TaskModel):
-    config: UltrabertConfig
-
+class UltrabertForSequenceClassification(heads.SequenceClassifier):
     def setup(self) -> None:
-        config, spans = self.config, isinstance(self, heads.SpanExtractor)
-        self.model = self.with_same_fields(UltrabertModel)
-        self.head = lambda hidden: hidden
-        self.dropout = nn.Dropout(0.0 if spans else config.classifier_dropout)
-        classes = 2 if spans else config.num_labels
-        self.classifier = Dense((classes,), jnp.float32, _init(config), use_bias=True)
+        _set_up_classifier(self, self.config.num_labels, self.config.classifier_dropout)
 
 
-class UltrabertForSequenceClassification(_UltrabertClassifier, heads.SequenceClassifier):
-    pass
+class UltrabertForTokenClassification(heads.TokenClassifier):
+    def setup(self) -> None:
+        _set_up_classifier(self, self.config.num_labels, self.config.classifier_dropout)
 
 
-class UltrabertForTokenClassification(_UltrabertClassifier, heads.TokenClassifier):
-    pass
+class UltrabertForQuestionAnswering(heads.SpanExtractor):
+    def setup(self) -> None:
+        _set_up_classifier(self, classes=2, dropout_rate=0.0)
 
 
-class UltrabertForQuestionAnswering(_UltrabertClassifier, heads.SpanExtractor):
-    pass
+def _set_up_classifier(task: heads.TaskModel, classes: int, dropout_rate: float) -> None:
+    task.model = task.with_same_fields(UltrabertModel)
+    task.dropout = nn.Dropout(dropout_rate)
+    task.classifier = Dense((classes,), jnp.float32, _init(task.config), use_bias=True)

@@ -1,3 +1,4 @@
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flaxmodels.layers.stack import Pattern, find_pattern, scan_layers
+from flaxmodels.layers.context import Aux, Context
+from flaxmodels.layers.stack import LayerStack, Pattern, find_pattern, scan_layers, with_remat
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -34,3 +36,35 @@ def test_each_layer_gets_its_own_type_and_input_in_order(types):
         count, seen = scan_layers(step, 0, 10 * np.arange(len(types)), types)
     assert count == len(types)
     assert seen.tolist() == [[i, 10 * i, ord(kind)] for i, kind in enumerate(types)]
+
+
+class Counting(nn.Module):
+    """Has a parameter, a variable that it changes, a key of its own, and something to sow."""
+
+    @nn.compact
+    def __call__(self, x, context):
+        calls = self.variable("counters", "calls", jnp.zeros, ())
+        if not self.is_initializing():
+            calls.value += 1
+        self.sow("losses", "mean", x.mean())
+        self.sow("draws", "noise", jax.random.normal(self.make_rng("routing")))
+        return x + self.param("step", nn.initializers.ones, ()), Aux()
+
+
+@pytest.mark.parametrize("remat", [None, "full"])
+def test_the_stack_passes_on_every_collection_and_every_key(remat):
+    stack, x = LayerStack(with_remat(Counting, remat), "glglgll"), jnp.zeros((1, 1, 1))
+    contexts = dict.fromkeys("lg", Context(None, None, (None, None), "xla"))
+    fresh = stack.init(jax.random.key(0), x, contexts)
+    assert fresh["counters"]["calls"].tolist() == [0] * 7
+
+    def run(seed):
+        variables = {"params": fresh["params"], "counters": {"calls": jnp.arange(7.0)}}
+        rngs, mutable = {"routing": jax.random.key(seed)}, ["counters", "losses", "draws"]
+        return stack.apply(variables, x, contexts, rngs=rngs, mutable=mutable)[1]
+
+    changed = run(1)
+    assert changed["counters"]["calls"].tolist() == list(range(1, 8))
+    assert [x.tolist() for x in changed["losses"]["mean"]] == [list(range(7))]
+    draws = [each["draws"]["noise"][0] for each in (changed, run(2))]
+    assert len(np.unique(draws)) == 14

@@ -71,7 +71,7 @@ class Losses(NamedTuple):
 
 def predict(model: Model, params: Mapping[str, Any], hidden: jax.Array) -> Prediction:
     """What a masked or causal language model makes of final hidden states [G, T, D]."""
-    states: Any = model.apply({"params": params}, hidden, method=lambda m, x: m.head(x))
+    states: Any = model.apply({"params": params}, hidden, method="transform")
     decoder = {**params["model"]["embed_tokens"], **params.get("decoder", {})}
     return Prediction(states, decoder, model.dtype, model.config.final_logit_softcapping)
 

@@ -103,7 +103,7 @@ def _squared_scores(model: Model, params: Any, rows: Row) -> dict[str, jax.Array
         encode = model.encode if isinstance(model, TaskModel) else model
         hidden = encode(rows.input_ids, segment_ids=rows.segment_ids).last_hidden_state
         if "head" in params:
-            note(model, "features", model.head(hidden))
+            note(model, "features", model.transform(hidden))
 
     with nn.intercept_methods(watch):
         _, sown = model.apply({"params": params}, method=run, mutable=_SOWN)

@@ -13,6 +13,7 @@ from flaxmodels.inference import jit_inference
 from flaxmodels.loading import LoadedModel
 from flaxmodels.loading.loaded_model import to_host
 from flaxmodels.models import Model, layer_params
+from flaxmodels.models.inputs import layer_contexts
 from flaxmodels.ops.mask import Spec, Tokens
 from flaxmodels.pipelines.base import compiled_encode
 
@@ -105,8 +106,7 @@ def _encoder(model: Any) -> Any:
 
 
 def _embed(model: Any, ids: jax.Array) -> jax.Array:
-    encoder = _encoder(model)
-    return encoder.prepare(encoder.embed(ids).astype(jnp.float32), deterministic=True)
+    return _encoder(model).embed(ids)
 
 
 def _layer(
@@ -119,10 +119,11 @@ def _layer(
     positions: jax.Array,
 ) -> jax.Array:
     encoder = _encoder(model)
-    flags = {"deterministic": True, "output_hidden_states": False, "output_attentions": False}
-    context = encoder.contexts(x.shape[1], mask, positions, None, **flags)[layer_type]
+    contexts = layer_contexts(
+        model.config, x.shape[1], mask, positions, None, backend=model.attention
+    )
     layer = encoder.layers.new_layer(parent=None, **({"is_first": True} if is_first else {}))
-    return layer.apply({"params": params}, x, context)[0]
+    return layer.apply({"params": params}, x, contexts[layer_type])[0]
 
 
 def _norm(model: Any, x: jax.Array) -> jax.Array:
