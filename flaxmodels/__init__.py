@@ -23,7 +23,7 @@ _COMMON = ("Model", "ForSequenceClassification", "ForTokenClassification")
 _ENCODER, _DECODER = (*_COMMON, "ForMaskedLM", "ForQuestionAnswering"), (*_COMMON, "ForCausalLM")
 _FAMILIES = {"Gemma2": _DECODER, "Llama": _DECODER, "ModernBert": _ENCODER, "Ultrabert": _ENCODER}
 _EXPORTS = {
-    "configs": [f"{family}Config" for family in _FAMILIES],
+    "configs": [f"{family}Config" for family in (*_FAMILIES, "Gemma3Text")],
     "errors": ["UserError"],
     "evaluation": ["evaluate"],
     "evaluation.verification": ["verify"],
@@ -33,6 +33,9 @@ _EXPORTS = {
     "mask_drawing": ["attention_masks"],
     "models": [
         *(family + ending for family, endings in _FAMILIES.items() for ending in endings),
+        "Gemma3ForCausalLM",
+        "Gemma3TextForSequenceClassification",
+        "Gemma3TextModel",
         "init_params",
         "layer_params",
     ],

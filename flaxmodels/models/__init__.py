@@ -1,12 +1,23 @@
 """The models, as linen modules under transformers' class names."""
 
-from flaxmodels.configs import Gemma2Config, LlamaConfig, ModernBertConfig, UltrabertConfig
+from flaxmodels.configs import (
+    Gemma2Config,
+    Gemma3TextConfig,
+    LlamaConfig,
+    ModernBertConfig,
+    UltrabertConfig,
+)
 from flaxmodels.models.families import HEADS, family_heads, head_of, model_class, register_family
 from flaxmodels.models.gemma2 import (
     Gemma2ForCausalLM,
     Gemma2ForSequenceClassification,
     Gemma2ForTokenClassification,
     Gemma2Model,
+)
+from flaxmodels.models.gemma3 import (
+    Gemma3ForCausalLM,
+    Gemma3TextForSequenceClassification,
+    Gemma3TextModel,
 )
 from flaxmodels.models.llama import (
     LlamaForCausalLM,
@@ -37,6 +48,9 @@ __all__ = [
     "Gemma2ForSequenceClassification",
     "Gemma2ForTokenClassification",
     "Gemma2Model",
+    "Gemma3ForCausalLM",
+    "Gemma3TextForSequenceClassification",
+    "Gemma3TextModel",
     "LlamaForCausalLM",
     "LlamaForSequenceClassification",
     "LlamaForTokenClassification",
@@ -83,6 +97,12 @@ register_family(
     Gemma2ForCausalLM,
     Gemma2ForSequenceClassification,
     Gemma2ForTokenClassification,
+)
+register_family(
+    Gemma3TextConfig,
+    Gemma3TextModel,
+    Gemma3ForCausalLM,
+    Gemma3TextForSequenceClassification,
 )
 register_family(
     LlamaConfig,

@@ -1,4 +1,4 @@
-"""Gemma 2 and Llama against eager transformers, and their known faults."""
+"""Gemma 2, Gemma 3 and Llama against eager transformers, and their known faults."""
 
 import dataclasses
 import gc
@@ -10,7 +10,7 @@ import pytest
 
 import flaxmodels as fm
 from flaxmodels import models
-from flaxmodels.configs import config_from_dict
+from flaxmodels.configs import config_class, config_from_dict
 from flaxmodels.layers.activations import activate
 from tests.models.test_parity import BATCH, REAL, SEQUENCE, TOKEN, check, pair, run_torch, torch
 from tests.support.checkpoints import assert_same_params
@@ -52,8 +52,13 @@ def run(model, params, ids, **inputs):
         ("gemma2", CAUSAL, {}),
         ("gemma2", SEQUENCE, {"num_hidden_layers": 2, "num_labels": 3, "attention_bias": True}),
         ("gemma2", TOKEN, {"num_hidden_layers": 2, "num_labels": 5, "rms_norm_eps": 0.1}),
+        ("gemma3_text", CAUSAL, {"final_logit_softcapping": 4.0, "attn_logit_softcapping": 1.0}),
+        ("gemma3_text", "none", {"use_bidirectional_attention": True, "sliding_window": 9}),
         ("llama", CAUSAL, {"rope_scaling": LLAMA3, "mlp_bias": True, "head_dim": 12}),
         slow("gemma2", CAUSAL, {"tie_word_embeddings": False, **UNCAPPED}),
+        slow("gemma3_text", "none", {"num_hidden_layers": 8, "sliding_window_pattern": 6}),
+        slow("gemma3_text", CAUSAL, {"tie_word_embeddings": False, "is_causal": False}),
+        slow("gemma3_text", SEQUENCE, {"attention_bias": True, "rms_norm_eps": 0.1}),
         slow("llama", "none", {"num_key_value_heads": None}),
         slow("llama", SEQUENCE, {"num_labels": 1}),
         slow("llama", TOKEN, {"token_classification_bias": False}),
@@ -142,8 +147,10 @@ def test_bidirectional_attention_opens_the_mask_here_and_in_the_export(tmp_path)
         ours(IDS, use_cache=True)
 
 
-@pytest.mark.parametrize("family", DECODERS)
-@pytest.mark.parametrize("head", ["none", CAUSAL, SEQUENCE, TOKEN])
+@pytest.mark.parametrize(
+    ("family", "head"),
+    [(x, head) for x in DECODERS for head in models.family_heads(config_class(x)())],
+)
 def test_conversion_both_ways(family, head, tmp_path):
     theirs, ours = pair(family, head, rope_scaling={"rope_type": "linear", "factor": 2.0})
     theirs.save_pretrained(tmp_path / "theirs")

@@ -14,7 +14,7 @@ from flaxmodels import models
 from flaxmodels.configs import config_from_dict
 
 FAMILIES = ("ultrabert", "modernbert")
-DECODERS = ("gemma2", "llama")
+DECODERS = ("gemma2", "gemma3_text", "llama")
 ENCODER_HEADS = tuple(head for head in models.HEADS if head != "causal-lm")
 VOCAB_SIZE = 61
 
@@ -47,12 +47,38 @@ _FAMILY_SHAPE = {
         "attn_logit_softcapping": 5.0,
         "final_logit_softcapping": 4.0,
     },
+    # Layer 1 is global, and has a RoPE of its own.
+    "gemma3_text": {
+        "num_hidden_layers": 3,
+        "num_key_value_heads": 2,
+        "head_dim": 12,
+        "query_pre_attn_scalar": 6,
+        "sliding_window": 8,
+        "sliding_window_pattern": 2,
+        "rope_local_base_freq": 100.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
     "llama": {"num_hidden_layers": 2, "num_key_value_heads": 2},
+}
+_VISION_SHAPE = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_attention_heads": 2,
+    "num_hidden_layers": 1,
+    "image_size": 4,
+    "patch_size": 2,
+}
+_IRREGULAR_NAMES = {
+    "Gemma3ForCausalLM": "Gemma3ForConditionalGeneration",
+    "Gemma3TextForCausalLM": "Gemma3ForCausalLM",
 }
 
 
 def tiny_settings(family, **overrides):
-    """The contents of a tiny model's config.json."""
+    """The contents of a tiny model's config.json. "gemma3" is "gemma3_text" with a vision tower."""
+    if family == "gemma3":
+        halves = {"text_config": tiny_settings("gemma3_text"), "vision_config": _VISION_SHAPE}
+        return {"model_type": family, **halves, "mm_tokens_per_image": 1, **overrides}
     return {"model_type": family, **_SHAPE, **_FAMILY_SHAPE[family], **overrides}
 
 
@@ -80,8 +106,10 @@ def torch_model(settings, head, *, seed=0, gain=_GAIN):
 
     config = transformers.AutoConfig.for_model(**deepcopy(settings), attn_implementation="eager")
     name = type(config).__name__.removesuffix("Config") + models.HEADS[head]
+    name = _IRREGULAR_NAMES.get(name, name)
     config.architectures = [name]
     model = getattr(transformers, name)(config).eval()
+    config = config.get_text_config()
     rng = np.random.default_rng(seed)
     for name, weight in model.named_parameters():
         is_scale = name.endswith("norm.weight")
@@ -114,5 +142,5 @@ def to_numpy(array):
 
 def _draw(rng, shape, is_scale, config, gain):
     noise = rng.standard_normal(tuple(shape), dtype=np.float32)
-    unit_scale = 0 if config.model_type == "gemma2" else 1  # Gemma stores its scales less 1.
+    unit_scale = 0 if "gemma" in config.model_type else 1  # Gemma stores its scales less 1.
     return unit_scale + 0.3 * noise if is_scale else gain * config.hidden_size**-0.5 * noise

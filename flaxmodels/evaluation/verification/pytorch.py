@@ -33,6 +33,13 @@ _OTHER_SCRIPTS = "Naïve Zoë paid €1,234.50 in 東京 on 2024-03-09.\n\n"
 # Some keys of a checkpoint's files make transformers open other files, or fetch code.
 _CONFIG_KEYS_WITHHELD = re.compile(r"auto_map|_files?$|_implementation$|^transformers_weights$")
 _TOKENIZER_TEXTS_PASSED = re.compile(r"_tokens?$|_side$|^tokenizer_class$|^added_tokens_decoder$")
+# Only a multimodal checkpoint's text half runs, so transformers builds the least vision tower.
+_LEAST_VISION = {
+    "hidden_size": 1,
+    "intermediate_size": 1,
+    "num_attention_heads": 1,
+    "num_hidden_layers": 1,
+}
 
 
 def trace_pytorch(name: str, folder: Folder, text: str | None, length: int | None) -> Trace:
@@ -73,7 +80,7 @@ def trace_pytorch(name: str, folder: Folder, text: str | None, length: int | Non
     else:
         texts, rows = (), [rng.integers(config.vocab_size, size=n) for n in (length, length // 3)]
 
-    head, base = models.head_of(type(model).__name__) or "none", model.base_model
+    head, base = _head(config), _text_model(model)
     per_token = head not in ("none", "sequence-classification")
     # Logits for every token of a long text would take gigabytes.
     kept = [
@@ -140,14 +147,17 @@ def _texts(text: str | None, length: int) -> tuple[str, ...]:
 
 
 @contextlib.contextmanager
-def _confined(folder: Folder) -> Iterator[Path]:
+def _confined(folder: Folder, config: ModelConfig) -> Iterator[Path]:
     """The checkpoint for transformers to read, with nothing in it that points elsewhere."""
     names = {*tensors.weight_files(folder), *filter(folder.has, ["tokenizer.json"])}
-    config = folder.read_json(CONFIG)
+    settings = _passed_keys(folder.read_json(CONFIG))
+    if settings["model_type"] == config.multimodal_type:
+        text_settings = _passed_keys(settings.get("text_config") or {})
+        settings |= {"text_config": text_settings, "vision_config": _LEAST_VISION}
     tokens = folder.read_json("special_tokens_map.json", {})
     tokens |= folder.read_json("tokenizer_config.json", {})
     written = {
-        CONFIG: {key: x for key, x in config.items() if not _CONFIG_KEYS_WITHHELD.search(key)},
+        CONFIG: settings,
         "tokenizer_config.json": {
             key: x
             for key, x in tokens.items()
@@ -163,15 +173,22 @@ def _confined(folder: Folder) -> Iterator[Path]:
         yield Path(root)
 
 
+def _passed_keys(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: x for key, x in settings.items() if not _CONFIG_KEYS_WITHHELD.search(key)}
+
+
 @contextlib.contextmanager
-def _without_bars() -> Iterator[None]:
+def _quiet() -> Iterator[None]:
+    """Hides transformers' progress bars and its loading report, which `_load` reads itself."""
     from transformers.utils import logging
 
-    shown = logging.is_progress_bar_enabled()
+    shown, verbosity = logging.is_progress_bar_enabled(), logging.get_verbosity()
     logging.disable_progress_bar()
+    logging.set_verbosity_error()
     try:
         yield
     finally:
+        logging.set_verbosity(verbosity)
         if shown:
             logging.enable_progress_bar()
 
@@ -180,11 +197,14 @@ def _load(name: str, folder: Folder, config: ModelConfig) -> tuple[Any, Any]:
     """transformers' model, and its tokenizer if there is one."""
     import transformers
 
-    head = next(filter(None, map(models.head_of, config.architectures)), "none")
-    with _confined(folder) as root, _without_bars():
+    head, settings = _head(config), folder.read_json(CONFIG)
+    if settings["model_type"] == config.multimodal_type:
+        class_name = f"AutoModel{models.HEADS[head].removeprefix('Model')}"
+    else:
+        class_name = models.model_class(config, head).__name__
+    with _confined(folder, config) as root, _quiet():
         try:
-            model_class = getattr(transformers, models.model_class(config, head).__name__)
-            model, report = model_class.from_pretrained(
+            model, report = getattr(transformers, class_name).from_pretrained(
                 root,
                 dtype="float32",
                 attn_implementation="eager",
@@ -198,10 +218,12 @@ def _load(name: str, folder: Folder, config: ModelConfig) -> tuple[Any, Any]:
                 )
         except Exception as error:  # It raises whatever a bad file leads to.
             raise UserError(f"transformers cannot load {name}: {error}") from error
-    # Under eager attention, transformers ignores Gemma 2's flag for seeing both ways.
+    # Under eager attention, not every decoder follows `use_bidirectional_attention` alone.
     two_sided = {"is_causal": False} if getattr(config, "use_bidirectional_attention", 0) else {}
-    model.config.update({"use_cache": False, "return_dict": True, **two_sided})
-    if unread := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
+    for each in (model, _text_model(model)):
+        each.config.update({"use_cache": False, "return_dict": True, **two_sided})
+    unfit = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+    if unread := sorted(key for key in unfit if not TABLES[config.model_type].is_skipped(key)):
         raise UserError(
             f"transformers finds no weights that fit {unread[0]} in {name}. If that was made from "
             "another checkpoint, give that one with --against."
@@ -209,11 +231,20 @@ def _load(name: str, folder: Folder, config: ModelConfig) -> tuple[Any, Any]:
     return model.eval(), tokenizer
 
 
+def _head(config: ModelConfig) -> str:
+    return next(filter(None, map(models.head_of, config.architectures)), NO_HEAD)
+
+
+def _text_model(model: Any) -> Any:
+    """Returns the module of a transformers model that holds the layers that read text."""
+    return getattr(model.base_model, "language_model", model.base_model)
+
+
 def _run(model: Any, ids: Any, positions: np.ndarray, states: np.ndarray) -> np.ndarray:
     """Fills `states` [layers + 2, tokens, hidden], the final norm's last, and returns logits."""
     import torch
 
-    base, stages = model.base_model, iter(states)
+    base, stages = _text_model(model), iter(states)
     norm = base.final_norm if hasattr(base, "final_norm") else base.norm
 
     def keep_input(module: Any, inputs: Any) -> None:
