@@ -18,6 +18,7 @@ class NameTable:
         by_head: entries of `heads` that one head names differently.
         ignored: how the names of tensors end that older files hold and that are not weights.
         skipped: modules that are not read, such as a multimodal model's vision tower.
+        text_module: what transformers' multimodal model calls the transformer, if there is one.
         aliases: other spellings of a tensor's name, which are read and never written.
     """
 
@@ -28,6 +29,7 @@ class NameTable:
     by_head: Mapping[str, Mapping[str, str]] = dataclasses.field(default_factory=dict)
     ignored: tuple[str, ...] = ()
     skipped: tuple[str, ...] = ()
+    text_module: str = ""
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def canonical(self, name: str) -> str:
@@ -78,6 +80,7 @@ TABLES = {
             "attention/k_norm": "self_attn.k_norm",
         },
         skipped=("vision_tower", "multi_modal_projector"),
+        text_module="language_model",
     ),
     "ultrabert": NameTable(
         prefixes=("ultrabert.", "model."),

@@ -67,6 +67,8 @@ class Adapter:
         self._factors: dict[str, dict[str, Tensor]] = {}
         for stored, tensor in read_safetensors(folder, WEIGHTS).items():
             name = table.canonical(stored.removeprefix(_PREFIX).replace(".base_layer.", "."))
+            if table.is_skipped(name):
+                continue
             if match := _FACTOR.fullmatch(name):
                 self._factors.setdefault(f"{match[1]}.weight", {})[match[2]] = tensor
             else:

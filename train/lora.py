@@ -108,9 +108,23 @@ class Lora:
         merge = functools.partial(self.adapted, combine=_merged)
         return jax.jit(lambda *trees: jax.tree.map(jnp.float32, merge(*trees)))(trained, base)
 
-    def files(self, trained: Params, base: str, commit: str | None = None) -> dict[str, bytes]:
-        """PEFT's files, for trained weights on the host and the name of the base."""
-        targets = {module.names[0].split(".", 2)[2] for module in self._modules}
+    def files(
+        self, trained: Params, base: str, commit: str | None = None, is_multimodal: bool = False
+    ) -> dict[str, bytes]:
+        """Returns PEFT's files, by name.
+
+        Args:
+            trained: the trained weights, on the host.
+            base: the name of the base.
+            commit: the base's commit, if it is on the hub.
+            is_multimodal: whether the model is only the text half of the base.
+        """
+        targets = sorted(
+            {x.names[0].split(".", 2)[2].removesuffix(".weight") for x in self._modules}
+        )
+        inner = f"{self._table.text_module}." if is_multimodal else ""
+        # A vision tower has modules of the same names, so PEFT gets a pattern that leaves it out.
+        pattern = rf".*{inner}layers\.\d+\.({'|'.join(targets)})"
         saved = {**self._table.heads, **self._table.by_head.get(self._head, {})}
         settings = {
             "base_model_name_or_path": base,
@@ -118,15 +132,15 @@ class Lora:
             "task_type": peft.TASK_TYPES.get(self._head),
             "r": self._rank,
             "lora_alpha": self._alpha,
-            "target_modules": sorted(name.removesuffix(".weight") for name in targets),
+            "target_modules": pattern if is_multimodal else targets,
             "modules_to_save": [saved.get(name, name) for name in self._whole] or None,
         }
-        return peft.adapter_files(self._tensors(trained), settings)
+        return peft.adapter_files(self._tensors(trained, inner), settings)
 
-    def _tensors(self, trained: Params) -> Iterator[tuple[str, np.ndarray]]:
+    def _tensors(self, trained: Params, inner: str = "") -> Iterator[tuple[str, np.ndarray]]:
         factors = traverse_util.flatten_dict(trained[LORA], sep="/")
         # PEFT follows the modules' names in memory, which UltraBERT's stored prefix is not.
-        prefix = "" if self._head == stored.NO_HEAD else "model."
+        prefix = inner if self._head == stored.NO_HEAD else f"model.{inner}"
         for module in self._modules:
             fused = {
                 "A": factors[_factor(module.paths[0], "A")],

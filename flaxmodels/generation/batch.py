@@ -174,7 +174,7 @@ class Batch:
         capacity = self.cache.capacity if self.cache else capacity_for(self.rows)
         chunk = min(max(chunk_tokens // power_of_two(self.size), _SHORTEST_CHUNK), _LONGEST_CHUNK)
         longest, config = max(len(row.prompt) for row in self.rows), self.model.config
-        if config.rope(config.layer_types[0])["rope_type"] in ("dynamic", "longrope"):
+        if {config.rope(x)["rope_type"] for x in config.layer_types} & {"dynamic", "longrope"}:
             chunk = longest  # Their frequencies go by the length of the whole prompt.
         last: Any = None
         for start in range(self.cached, longest, chunk):

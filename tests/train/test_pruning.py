@@ -67,6 +67,7 @@ def test_pruning_to_the_same_size_changes_nothing(family, head):
     [
         ("ultrabert", "masked-lm", BIASES),
         ("gemma2", "causal-lm", {}),
+        ("gemma3_text", "causal-lm", {}),
         ("llama", "token-classification", {}),
         pytest.param("llama", "causal-lm", {}, marks=pytest.mark.slow),
         pytest.param("gemma2", "sequence-classification", {}, marks=pytest.mark.slow),
@@ -119,10 +120,14 @@ def test_under_layer_norms_a_silent_channel_is_one_at_the_mean():
     assert_close(pruned(IDS).last_hidden_state, source(IDS).last_hidden_state[..., kept])
 
 
-@pytest.mark.parametrize(("family", "settings"), [("ultrabert", BIASES), ("gemma2", {})])
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("ultrabert", BIASES), ("gemma2", {}), ("gemma3_text", {"rms_norm_eps": 0.5})],
+)
 def test_halving_the_head_size_keeps_the_scores_of_the_remaining_pairs(family, settings):
     weights = Weights(family, "none", num_hidden_layers=1, head_dim=12, **settings)
-    for weight in weights.of("k_proj"):
+    # Under QK-norm, a query's other channels would count in its size.
+    for weight in weights.of("k_proj", *["q_proj"] * weights.model.config.has_qk_norm):
         weight[..., 1::2] = 0
     source = weights.loaded()
     pruned = prune(source, ranking="random", head_dim=6)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from flaxmodels.configs import Gemma2Config, ModelConfig
+from flaxmodels.configs import ModelConfig
 from flaxmodels.models import Model
 from flaxmodels.models.heads import VocabularyHead
 from flaxmodels.train.pruning.importance import Kept
@@ -59,7 +59,7 @@ class Cutter:
             elif kind and self.target.head_dim < weight.shape[axis]:
                 weight = self._with_smaller_head(weight, axis, kind)
         if (factor := self._factor(path)) != 1:
-            offset = path[-1] == "scale" and isinstance(self.target, Gemma2Config)
+            offset = self.target.norm_scale_offset if path[-1] == "scale" else 0
             weight = (weight.astype(np.float32) + offset) * factor - offset
         return weight.astype(dtype, copy=False)
 
@@ -74,17 +74,29 @@ class Cutter:
     def _factor(self, path: Sequence[str]) -> float:
         """What keeps the kept units' outputs as they were, if the others' were zero."""
         source, target = self.model.config, self.target
-        if path[-2] == "q_proj":
-            return source.attention_scale / target.attention_scale
         # A norm's mean square is now over fewer channels, and Gemma's embeddings are multiplied
         # by the root of their number.
         widening = (source.hidden_size / target.hidden_size) ** 0.5
-        is_gemma = isinstance(target, Gemma2Config)
+        if path[-2] in ("q_proj", "k_proj", "q_norm", "k_norm"):
+            return self._score_factor(path[-2], widening)
         if path[-2] == "embed_tokens":
-            return widening if is_gemma else 1
+            return widening if target.scales_embeddings else 1
         is_tied = isinstance(self.model, VocabularyHead) and target.tie_word_embeddings
-        table_has_grown = is_gemma and is_tied and path[-2] == "norm"
+        table_has_grown = target.scales_embeddings and is_tied and path[-2] == "norm"
         return widening if path[-1] == "scale" and not table_has_grown else 1
+
+    def _score_factor(self, module: str, widening: float) -> float:
+        """Returns the factor of a module that makes queries or keys, which keeps the scores."""
+        source, target = self.model.config, self.target
+        rescaling = source.attention_scale / target.attention_scale
+        if not target.has_qk_norm:
+            return rescaling if module == "q_proj" else 1
+        # A head's mean square is now over fewer channels. Its norm also has the other norms'
+        # epsilon, which has grown by the square of `widening`, so its input must grow to match.
+        head_widening = (source.head_dim / target.head_dim) ** 0.5
+        if module in ("q_proj", "k_proj"):
+            return widening / head_widening
+        return head_widening * (rescaling if module == "q_norm" else 1)
 
 
 def orthogonal_projection(size: int, smaller: int, rng: np.random.Generator) -> np.ndarray:
@@ -93,6 +105,8 @@ def orthogonal_projection(size: int, smaller: int, rng: np.random.Generator) -> 
 
 def _axes(path: Sequence[str], rank: int) -> Sequence[str | None]:
     *_, module, name = path
+    if module in ("q_norm", "k_norm"):
+        return ("rope",)
     if module.endswith("norm"):
         return ("features" if path[0] == "head" else "hidden",)
     return (None,) if (module, name) == ("decoder", "bias") else _AXES[module][-rank:]

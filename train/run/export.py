@@ -8,6 +8,7 @@ from etils import epath
 
 from flaxmodels.convert import peft
 from flaxmodels.io.folders import open_folder
+from flaxmodels.io.layout import CONFIG
 from flaxmodels.io.paths import absolute
 from flaxmodels.io.writing import json_bytes, staged_folder
 from flaxmodels.loading.loaded_model import LoadedModel, to_host
@@ -29,10 +30,10 @@ def export(train_step: TrainStep, params: Params, run: RunFolder, record: Record
         base = train_step.frozen_models[BASE]
         if config.lora.export == "adapter":
             # From another directory, a relative path would be taken for a hub id.
-            name = (
-                base.source if base.commit else os.fspath(absolute(open_folder(base.source).label))
-            )
-            files |= lora.files(jax.tree.map(to_host, params), name, base.commit)
+            folder = open_folder(base.source, revision=base.commit)
+            name = base.source if base.commit else os.fspath(absolute(folder.label))
+            is_multimodal = folder.read_json(CONFIG)["model_type"] == model.config.multimodal_type
+            files |= lora.files(jax.tree.map(to_host, params), name, base.commit, is_multimodal)
             files |= {**tokenizer.files(), peft.MODEL_CONFIG: json_bytes(model.config.to_dict())}
             return on_primary(lambda: _write(run.export, files))
         # Read again, since the frozen kernels are rounded to the run's dtype.

@@ -218,7 +218,10 @@ def _fitted(
         # A table larger than a given tokenizer is padding for speed, which the user has asked for.
         padded = model.vocab_size if config.tokenizer and "vocab_size" in config.model else 0
         return model.replace(**changes, **ids, vocab_size=max(len(tokenizer), padded))
-    if len(tokenizer) > model.vocab_size:
+    # Gemma 3's text models lack the last token of their tokenizer, which stands for an image.
+    last_token = tokenizer.convert_ids_to_tokens(len(tokenizer) - 1)
+    ends_in_image = last_token == tokenizer.config.get("image_token")
+    if len(tokenizer) - ends_in_image > model.vocab_size:
         raise UserError(
             f"The tokenizer has {len(tokenizer)} tokens, and the model only {model.vocab_size}."
         )
