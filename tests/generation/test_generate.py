@@ -11,7 +11,8 @@ import pytest
 import flaxmodels as fm
 from flaxmodels.generation import GenerationConfig, batch, complete
 from flaxmodels.generation.sampling import Sampler
-from flaxmodels.ops import cpu_matmul
+from flaxmodels.ops import compiler
+from flaxmodels.ops.device import target_device
 from flaxmodels.sharding import make_mesh
 from tests.support.checkpoints import counting_compilations, tiny_loaded
 
@@ -86,7 +87,7 @@ def test_g2_every_stop_id_of_the_generation_config_ends_its_row_alone(m):
 
 def test_g3_prompts_of_5_to_60_tokens_share_a_few_compilations():
     m = tiny_loaded("llama", "causal-lm", num_hidden_layers=1, intermediate_size=24)
-    cpu_matmul.compiler_options()  # It tries the compiler out, once in a process.
+    compiler.options("inference", target_device())  # It tries the compiler out, once in a process.
 
     def compilations():
         with counting_compilations() as found:

@@ -235,11 +235,14 @@ def test_the_span_loss_of_a_padded_row_is_transformers_unpadded_one(family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_bfloat16_errs_no_more_than_transformers_own(family):
-    theirs, ours = pair(family, "masked-lm", num_hidden_layers=6)
-    exact = to_numpy(run_torch(theirs, **BATCH).logits)
-    ours = fm.load(theirs.state_dict(), config=ours.config, dtype="bfloat16")
-    our_error, their_error = (
-        np.sqrt(np.mean((to_numpy(output.logits) - exact)[REAL] ** 2))
-        for output in (ours(**BATCH), run_torch(theirs.bfloat16(), **BATCH))
-    )
+    def errors(seed):
+        settings = tiny_settings(family, num_hidden_layers=6)
+        theirs = torch_model(settings, "masked-lm", seed=seed)
+        exact = to_numpy(run_torch(theirs, **BATCH).logits)
+        ours = fm.load(theirs.state_dict(), config=settings, head="masked-lm", dtype="bfloat16")
+        outputs = ours(**BATCH), run_torch(theirs.bfloat16(), **BATCH)
+        return [np.mean((to_numpy(output.logits) - exact)[REAL] ** 2) for output in outputs]
+
+    # One tiny model's error moves by a tenth with any change in the order of rounding.
+    our_error, their_error = np.mean([errors(seed) for seed in range(6)], axis=0)
     assert 0 < our_error <= their_error
