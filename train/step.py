@@ -22,7 +22,13 @@ from flaxmodels.train.data.rows import Row
 from flaxmodels.train.frozen import Frozen
 from flaxmodels.train.lora import Lora
 from flaxmodels.train.model_configs import model_config
-from flaxmodels.train.objectives import Objective, SpecialTokens, TextObjective, make_objective
+from flaxmodels.train.objectives import (
+    Objective,
+    SpecialTokens,
+    TextObjective,
+    make_objective,
+    sown,
+)
 from flaxmodels.train.objectives.base import BASE, Batch, Params, Terms, with_layer_settings
 from flaxmodels.train.optimizer import learning_rate, update_direction
 from flaxmodels.train.planning.fitting import fastest_that_fits, usable_bytes
@@ -215,6 +221,8 @@ class TrainStep:
         gradients, sums = self.gradients(state, batch, keys)
         gradients = jax.lax.with_sharding_constraint(gradients, self._shardings.params)
         weights = self.objective.weights(batch)
+        if sown.TERM in sums:
+            weights = weights | {sown.TERM: jnp.int32(self.config.accumulation)}
         loss, norm = self.objective.total(sums, weights), optax.tree.norm(gradients)
         if settings.clip_norm is not None:
             gradients = optax.tree.scale(jnp.minimum(1, settings.clip_norm / norm), gradients)

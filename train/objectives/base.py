@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.core.scope import union_filters
 from jax.typing import DTypeLike
 
 from flaxmodels.configs import ModelConfig
@@ -18,7 +19,7 @@ from flaxmodels.sharding import constrain, path_names
 from flaxmodels.train.data.layout import Batch as Batch
 from flaxmodels.train.data.rows import Row
 from flaxmodels.train.frozen import Frozen
-from flaxmodels.train.objectives import tables
+from flaxmodels.train.objectives import sown, tables
 
 if TYPE_CHECKING:
     from flaxmodels.tokenizer import Tokenizer
@@ -114,10 +115,20 @@ class Objective(abc.ABC):
         """The model FLOPs of the forward and backward passes."""
 
     def apply(self, params: Params, *args: Any, key: jax.Array | None = None, **named: Any) -> Any:
-        """`model.apply`, with `key` for dropout."""
+        """Calls `model.apply` with `params`, and with `key` for dropout.
+
+        During training, whatever the call sows into the collection "losses" joins the loss.
+        """
         variables = {"params": exported(for_compute(params, self.model.dtype))}
         rngs = None if key is None else {"dropout": key}
-        return self.model.apply(variables, *args, rngs=rngs, **named)
+        collector = sown.active.get()
+        if collector is None or not collector.counts(params):
+            return self.model.apply(variables, *args, rngs=rngs, **named)
+        asked = named.pop("mutable", False)
+        mutable = union_filters(asked, sown.COLLECTION)
+        output, changed = self.model.apply(variables, *args, rngs=rngs, mutable=mutable, **named)
+        collector.add(changed)
+        return (output, changed) if asked or named.get("capture_intermediates") else output
 
     def hidden(self, params: Params, batch: Batch, key: jax.Array | None) -> jax.Array:
         """The final states [rows, time, width] of a batch's texts."""
@@ -136,34 +147,41 @@ class Objective(abc.ABC):
             return params
         return tables.with_local_gradients(params, self.model.config.pad_token_id)
 
-    def total(self, sums: Any, weights: Any) -> Any:
-        """The loss. A term with no targets adds nothing."""
+    def total(self, sums: Terms, weights: Terms) -> Any:
+        """Returns the loss, given the terms' `sums` and `weights`. An empty term adds nothing."""
+        shares = self.coefficients | ({sown.TERM: 1.0} if sown.TERM in sums else {})
         return sum(
             share * sums[name] / (weights[name] + (weights[name] == 0))
-            for name, share in self.coefficients.items()
+            for name, share in shares.items()
         )
 
     def gradients(
         self, params: Params, frozen: Params, batches: Batch, keys: jax.Array
     ) -> tuple[Params, Terms]:
-        """The loss's gradient and the terms' sums, over micro-batches on the first axis."""
+        """Returns the loss's gradient for `params`, and each term's sum.
+
+        `batches` and `keys` have an entry for each micro-batch on their first axis.
+        """
         weights = self.weights(batches)
 
-        def loss(params: Params, batch: Batch, key: jax.Array) -> tuple[jax.Array, Terms]:
-            sums = self.sums(self.with_tables(params), frozen, batch, key)
-            return self.total(sums, weights), sums
+        def loss(params: Params, batch: Batch, key: jax.Array) -> tuple[jax.Array, Any]:
+            with sown.collecting(frozen) as collector:
+                sums = self.sums(self.with_tables(params), frozen, batch, key)
+            extra = collector.terms()
+            return self.total(sums | extra, weights | {sown.TERM: len(keys)}), (sums, extra)
 
-        def part(inputs: tuple[Batch, jax.Array]) -> tuple[Params, Terms]:
-            return jax.grad(loss, has_aux=True)(params, *inputs)
+        def add_micro_batch(totals: Any, inputs: tuple[Batch, jax.Array]) -> tuple[Any, Terms]:
+            gradients, (sums, extra) = jax.grad(loss, has_aux=True)(params, *inputs)
+            return jax.tree.map(jnp.add, totals, (gradients, sums)), extra
 
         if len(keys) == 1:
-            return part(jax.tree.map(lambda x: x[0], (batches, keys)))
+            inputs = jax.tree.map(lambda x: x[0], (batches, keys))
+            gradients, (sums, extra) = jax.grad(loss, has_aux=True)(params, *inputs)
+            return gradients, sums | extra
         zeros = jax.tree.map(jnp.zeros_like, params), dict.fromkeys(weights, jnp.zeros(()))
-        return jax.lax.scan(
-            lambda total, inputs: (jax.tree.map(jnp.add, total, part(inputs)), None),
-            zeros,
-            (batches, keys),
-        )[0]
+        # Only tracing shows whether the model sows, so that term cannot be a part of the carry.
+        (gradients, sums), extra = jax.lax.scan(add_micro_batch, zeros, (batches, keys))
+        return gradients, sums | jax.tree.map(jnp.sum, extra)
 
     def evaluate(self, params: Params, frozen: Params, batches: Batch) -> tuple[Terms, Batch]:
         """The terms' sums without dropout, and predictions [micro-batches, examples, ...]."""

@@ -16,6 +16,7 @@ from flaxmodels.convert import sentence_transformers
 from flaxmodels.errors import UserError, check_choice
 from flaxmodels.models import Model
 from flaxmodels.tokenizer import Tokenizer
+from flaxmodels.train.objectives import sown
 from flaxmodels.train.objectives.base import Batch, Params, Terms
 from flaxmodels.train.objectives.contrastive import info_nce
 from flaxmodels.train.objectives.records import Example, RecordObjective, pool
@@ -138,15 +139,22 @@ class Embed(RecordObjective):
             sums = info_nce(vectors, batches)
             return self.total(sums, self.weights(batches)), sums
 
-        def add_part(total: Params, inputs: tuple[Any, ...]) -> tuple[Params, None]:
+        def add_part(total: Params, inputs: tuple[Any, ...]) -> tuple[Params, Terms]:
             batch, key, d_vectors = inputs
-            _, backward = jax.vjp(lambda params: self._vectors(params, batch, key), params)
-            return jax.tree.map(jnp.add, total, *backward(d_vectors)), None
+
+            def forward(params: Params) -> tuple[jax.Array, Terms]:
+                with sown.collecting(frozen) as collector:
+                    return self._vectors(params, batch, key), collector.terms()
+
+            (_, extra), backward = jax.vjp(forward, params)
+            d_extra = dict.fromkeys(extra, np.float32(1 / len(keys)))
+            return jax.tree.map(jnp.add, total, *backward((d_vectors, d_extra))), extra
 
         vectors = jax.lax.map(lambda inputs: self._vectors(params, *inputs), (batches, keys))
         d_vectors, sums = jax.grad(loss, has_aux=True)(vectors)
         zeros = jax.tree.map(jnp.zeros_like, params)
-        return jax.lax.scan(add_part, zeros, (batches, keys, d_vectors))[0], sums
+        gradients, extra = jax.lax.scan(add_part, zeros, (batches, keys, d_vectors))
+        return gradients, sums | jax.tree.map(jnp.sum, extra)
 
     def _vectors(self, params: Params, batch: Batch, key: jax.Array | None) -> jax.Array:
         """Unit vectors [examples, texts, width]."""

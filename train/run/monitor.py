@@ -14,6 +14,7 @@ import jax
 from rich import console, progress
 
 from flaxmodels.train.chips import peak_flops
+from flaxmodels.train.objectives import sown
 from flaxmodels.train.run.logs import Line, Logs
 from flaxmodels.train.step import TrainStep
 
@@ -106,7 +107,7 @@ class Monitor:
         """The total as `loss`, and each term's mean: as `loss_TERM` if it is a part of that."""
         line = {f"{prefix}loss": self._objective.total(sums, weights)}
         for term, weight in weights.items():
-            name = f"loss_{term}" if term in self._objective.coefficients else term
+            name = f"loss_{term}" if term in (*self._objective.coefficients, sown.TERM) else term
             line[prefix + name] = sums[term] / weight if weight else math.nan
         return line
 
