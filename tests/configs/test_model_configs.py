@@ -37,6 +37,9 @@ def test_published_configs(name, shared):
     [
         {"model_type": "ultrabert"},
         {"model_type": "modernbert"},
+        {"model_type": "gemma3_text"},
+        tiny_settings("gemma3_text", rope_theta=5.0, use_bidirectional_attention=True),
+        tiny_settings("gemma3_text", rope_parameters={FULL: {"rope_theta": 7.0}}, rope_theta=5.0),
         {"model_type": "ultrabert", "rope_parameters": {SLIDING: {}, FULL: LINEAR}},
         tiny_settings("ultrabert", attention_windows=[None, 7, 7], rope_theta=[5.0, 6.0, 6.0]),
         tiny_settings("ultrabert", id2label={"1": "yes", "0": "no"}, torch_dtype="bfloat16"),
@@ -116,6 +119,8 @@ def test_a_misspelt_override_is_refused():
         ("ultrabert", {"is_causal": True}, "is_causal"),
         ("ultrabert", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("ultrabert", {"id2label": {"0": "a", "2": "b"}}, "id2label needs the ids 0 to 1"),
+        ("gemma3_text", {"rope_parameters": {"rope_theta": 5.0}}, "rope_parameters.rope_theta"),
+        ("gemma3", {"text_config": [1]}, "text_config"),
         ("modernbert", {"head_dim": 16}, "head_dim is 8"),
         ("modernbert", {"sparse_prediction": True, "sparse_pred_ignore_index": 0}, "ignore_index"),
     ],

@@ -201,6 +201,8 @@ _OLDER_KEYS = {
     "ultrabert": {"attention_windows": [4, 4, None], "rope_theta": [1e4, 1e4, 1e5]},
     "modernbert": {"global_attn_every_n_layers": 3, "local_rope_theta": 1e4, "sliding_window": 4},
     "gemma2": {"rope_theta": 1e4, "rope_scaling": {"type": "yarn", "factor": 2.0}},
+    "gemma3_text": {"rope_theta": 1e4, "use_bidirectional_attention": True},
+    "gemma3": {"eos_token_id": [1, 2]},
     "llama": {"hidden_dropout": 0.1, "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
 }
 _CONFIGS = [

@@ -57,6 +57,7 @@ def departures(*arguments, **options):
         pytest.param("ultrabert", "token-classification", marks=slow),
         pytest.param("ultrabert", "none", marks=slow),
         pytest.param("gemma2", "token-classification", marks=slow),
+        pytest.param("gemma3_text", "sequence-classification", marks=slow),
         pytest.param("llama", "causal-lm", marks=slow),
     ],
 )

@@ -45,6 +45,7 @@ def widened(m):
     [
         ("gemma2", "causal-lm", "int4"),
         ("modernbert", "masked-lm", "int8"),
+        pytest.param("gemma3_text", "causal-lm", "int4", marks=pytest.mark.slow),
         pytest.param("llama", "causal-lm", "int8", marks=pytest.mark.slow),
         pytest.param("ultrabert", "masked-lm", "int4", marks=pytest.mark.slow),
     ],

@@ -54,7 +54,10 @@ def test_r3_no_target_crosses_a_join(objective, sizes, padding, has_eos):
     assert objective.example(row, 0, None).labels.tolist() == expected
 
 
-@pytest.mark.parametrize("family", ["gemma2", pytest.param("llama", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "family",
+    ["gemma2", *(pytest.param(x, marks=pytest.mark.slow) for x in ("gemma3_text", "llama"))],
+)
 def test_r3_packed_documents_give_the_loss_and_gradients_of_lone_ones_in_transformers(family):
     torch = pytest.importorskip("torch")
     reference = tiny_torch_model(family, "causal-lm", num_hidden_layers=2)

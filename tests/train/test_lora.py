@@ -86,12 +86,13 @@ def test_the_gradients_are_pefts_and_the_base_gets_none(tmp_path):
         pytest.param("modernbert", "none", ("Wqkv",), marks=pytest.mark.slow),
         pytest.param("ultrabert", "none", None, marks=pytest.mark.slow),
         pytest.param("ultrabert", "masked-lm", None, marks=pytest.mark.slow),
+        pytest.param("gemma3_text", "sequence-classification", None, marks=pytest.mark.slow),
         pytest.param("gemma2", "token-classification", None, marks=pytest.mark.slow),
     ],
 )
 def test_peft_and_load_make_the_merged_model_of_an_adapter(tmp_path, family, head, targets):
     """The base is saved as a language model, as it is when a head is fine-tuned."""
-    torch_folder(tmp_path, family, "causal-lm" if family == "gemma2" else "masked-lm")
+    torch_folder(tmp_path, family, "causal-lm" if "gemma" in family else "masked-lm")
     base = fm.load(tmp_path, head=head)
     lora = Lora(LoraConfig(2, 3.0, targets), base.model)
     trained = randomised(jax.eval_shape(lora.init, jax.random.key(0), base.params))
