@@ -1,7 +1,6 @@
 """What the configs of all families share: checks, labels, and the way to and from config.json."""
 
 import dataclasses
-import difflib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -20,7 +19,7 @@ from flaxmodels.configs.fields import (
 )
 from flaxmodels.configs.frozen import freeze, thaw
 from flaxmodels.configs.rope import checked_rope
-from flaxmodels.errors import UserError
+from flaxmodels.errors import UserError, did_you_mean
 
 # Keys that describe the file's origin, or code that we do not export, and not the model.
 _DROPPED = {
@@ -158,8 +157,7 @@ class ModelConfig:
         """A copy with some keys changed, and those that follow from them. A typo is an error."""
         known = [*self._field_names(), *self.older_keys, *self.extras, "label2id"]
         for key in changes.keys() - known:
-            close = difflib.get_close_matches(key, known, n=1)
-            hint = f" Did you mean {close[0]}?" if close else ""
+            hint = did_you_mean(key, known)
             raise UserError(f"{type(self).__name__} has no setting {key}.{hint}")
 
         stale = {field for key in changes for field in self.older_keys.get(key, ())}

@@ -1,12 +1,15 @@
-"""Moves weights on the host: once, in pieces that fit a cache, and on several cores."""
+"""Moves weights to their devices: once, in pieces that fit a cache, and on several cores."""
 
 import abc
+import functools
 import math
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -93,3 +96,30 @@ def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     room = np.empty(size + _CACHE_LINE, np.uint8)
     start = -room.ctypes.data % _CACHE_LINE
     return room[start : start + size].view(dtype).reshape(shape)
+
+
+def place(host: np.ndarray, sharding: jax.sharding.Sharding | None) -> jax.Array:
+    if sharding is None:
+        return jax.device_put(host)
+    return jax.make_array_from_callback(host.shape, sharding, host.__getitem__)
+
+
+def place_layers(layers: Iterable[Any], like: Any) -> Any:
+    """Stacks pytrees of host arrays on the devices, one at a time.
+
+    `like` is the result as `ShapeDtypeStruct`s, with their shardings or none.
+    """
+    stacks = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), like)
+    for index, layer in enumerate(layers):
+
+        def insert(stack: jax.Array, host: np.ndarray, like: Any, index: int = index) -> jax.Array:
+            placed = place(host.reshape(1, *like.shape[1:]), like.sharding)
+            return _with_layer(stack, placed, index)
+
+        stacks = jax.block_until_ready(jax.tree.map(insert, stacks, layer, like))
+    return stacks
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _with_layer(stack: jax.Array, layer: jax.Array, index: int) -> jax.Array:
+    return jax.lax.dynamic_update_slice_in_dim(stack, layer, index, axis=0)

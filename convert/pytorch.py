@@ -11,9 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flaxmodels.convert.copying import InMemory, Tensor, gather, transpose
+from flaxmodels.convert.copying import InMemory, Tensor, gather, place, place_layers, transpose
 from flaxmodels.convert.names import NameTable
-from flaxmodels.convert.placing import place, place_layers
 from flaxmodels.convert.stored import (
     NO_HEAD,
     Matrix,

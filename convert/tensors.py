@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
+import jax.numpy as jnp
 import numpy as np
 import safetensors
 
@@ -50,7 +50,7 @@ class _InTorch(InMemory):
 
         rows = self._array[start:stop].detach().cpu()
         if self.dtype == "bfloat16":  # NumPy has none of its own, so the bits go over.
-            return rows.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+            return rows.view(torch.int16).numpy().view(jnp.bfloat16)
         return rows.numpy()
 
 

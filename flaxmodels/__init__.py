@@ -47,13 +47,18 @@ _MODULES = {name: module for module, names in _EXPORTS.items() for name in names
 __all__ = sorted(_MODULES)
 
 
+def lazy_export(package: str, modules: dict[str, str], name: str, hint: str = "") -> Any:
+    """Imports `name` from the module of `package` that `modules` gives for it."""
+    if name not in modules:
+        raise AttributeError(f"module {package!r} has no attribute {name!r}{hint}")
+    return getattr(importlib.import_module(f"{package}.{modules[name]}"), name)
+
+
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("flaxmodels-banded")
-    if name not in _MODULES:
-        hint = ". Use `load` or `Tokenizer.load`." if name.startswith("Auto") else ""
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}{hint}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    hint = ". Use `load` or `Tokenizer.load`." if name.startswith("Auto") else ""
+    return lazy_export(__name__, _MODULES, name, hint)
 
 
 def __dir__() -> list[str]:

@@ -1,10 +1,17 @@
 """The one exception that stands for a user's mistake."""
 
+import difflib
 from collections.abc import Collection
 
 
 class UserError(ValueError):
     """Bad input, with a message that names the cause. Commands print it and exit with 2."""
+
+
+def did_you_mean(name: str, known: Collection[str], otherwise: str = "") -> str:
+    """Returns a sentence to append to an error: the one of `known` that `name` may misspell."""
+    close = difflib.get_close_matches(name, known, n=1)
+    return f" Did you mean {close[0]}?" if close else f" {otherwise}".rstrip()
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:

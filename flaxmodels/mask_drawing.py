@@ -20,7 +20,7 @@ from flaxmodels.errors import UserError, check_choice
 from flaxmodels.io.folders import open_folder
 from flaxmodels.io.hub import HUB_OPTIONS
 from flaxmodels.loading.adapter import with_base
-from flaxmodels.loading.inputs import max_length
+from flaxmodels.models.host_inputs import max_length
 from flaxmodels.ops.mask import Tokens, Window, visible
 from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.tokenizer.inputs import check_text

@@ -3,8 +3,9 @@
 The public names are imported on first use, so that the step alone needs no data or log library.
 """
 
-import importlib
 from typing import TYPE_CHECKING, Any
+
+from flaxmodels import lazy_export
 
 if TYPE_CHECKING:
     from flaxmodels.train.data.tokenizing import tokenize as tokenize
@@ -25,6 +26,4 @@ __all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return lazy_export(__name__, _MODULES, name)

@@ -9,6 +9,7 @@ from flaxmodels.configs.run import REQUIRED, RunConfig
 from flaxmodels.configs.run_files import load_run_config, presets
 from flaxmodels.errors import UserError
 from flaxmodels.io.folders import open_folder
+from flaxmodels.io.layout import CHECKPOINTS
 from flaxmodels.io.paths import as_path
 from flaxmodels.train.frozen import read_config
 
@@ -49,6 +50,6 @@ def described_config(source: str | os.PathLike[str]) -> ModelConfig:
 def split_branch(branch: str) -> tuple[epath.Path, int | None]:
     """Returns the run's folder and the step that `branch` names: RUN or RUN/checkpoints/STEP."""
     path = as_path(branch)
-    if path.name.isdecimal() and path.parent.name == "checkpoints":
+    if path.name.isdecimal() and path.parent.name == CHECKPOINTS:
         return path.parent.parent, int(path.name)
     return path, None

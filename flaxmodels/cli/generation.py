@@ -11,7 +11,6 @@ import typer
 import flaxmodels as fm
 from flaxmodels.cli import options
 from flaxmodels.cli.inputs import Inputs, rewritten
-from flaxmodels.cli.models import load_options
 from flaxmodels.cli.output import JsonFlag, print_json, print_json_list, printable
 
 logger = logging.getLogger(__name__)
@@ -83,7 +82,7 @@ def generate(
         if as_chat or opening:
             prompts = rewritten(prompts, lambda text: [*opening, {"role": "user", "content": text}])
     settings = _settings(call)
-    pipe = fm.pipeline("text-generation", model, **load_options(call.params, split=True))
+    pipe = fm.pipeline("text-generation", model, **options.load_options(call.params, split=True))
     is_one = messages is not None or len(texts or ()) == 1
     if is_one and not as_json:
         return _print_pieces(pipe.stream_text(next(iter(prompts)), **settings))
@@ -116,7 +115,7 @@ def chat(
 ) -> None:
     """Talk to a model, a message to a line. /reset starts again; /exit or Ctrl-D ends."""
     settings = _settings(call)
-    loaded = fm.load(model, **load_options(call.params, split=True))
+    loaded = fm.load(model, **options.load_options(call.params, split=True))
     conversation = fm.Chat(loaded, system=system, **settings)
     opening = list(conversation.messages)
     for line in _typed_lines():

@@ -1,6 +1,6 @@
 """Arguments and options that several commands take."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -28,3 +28,18 @@ TextColumns = Annotated[
     typer.Option("--column", metavar="ROLE=NAME", help="Names a column, as text=body does."),
 ]
 MaxLength = Annotated[int | None, typer.Option(min=1, help="The most tokens in a text.")]
+
+
+def load_options(parameters: dict[str, Any], split: bool = False) -> dict[str, Any]:
+    """The keywords of `load` among a command's parameters, and a mesh of all local devices.
+
+    Each device holds a copy of the model, or with `split` a part, so that a large one fits.
+    """
+    import jax
+
+    from flaxmodels.sharding import make_mesh
+
+    devices = jax.local_devices()
+    mesh = make_mesh(fsdp=1, tensor=len(devices) if split else 1, devices=devices)
+    options = {name: parameters[name] for name in ("dtype", "quantize", "revision", "base")}
+    return options | {"mesh": mesh if len(devices) > 1 else None}

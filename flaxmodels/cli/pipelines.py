@@ -1,14 +1,14 @@
 """`flaxmodels fill-mask` and `flaxmodels embed`."""
 
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import IO, Annotated, Any
 
 import typer
 
 import flaxmodels as fm
 from flaxmodels.cli import options
 from flaxmodels.cli.inputs import Inputs
-from flaxmodels.cli.models import load_options
 from flaxmodels.cli.output import JsonFlag, print_json, print_json_list, printable
 
 Truncate = Annotated[bool, typer.Option(help="Cut a longer text and say so, or else refuse it.")]
@@ -38,7 +38,7 @@ def fill_mask(
     """Guess the tokens behind the masks in texts."""
     given = Inputs(texts, file, columns)
     inputs = given.read()
-    results = fm.pipeline("fill-mask", model, **load_options(call.params)).stream(
+    results = fm.pipeline("fill-mask", model, **options.load_options(call.params)).stream(
         inputs, top_k=top_k, targets=targets or None, max_length=max_length, truncation=truncate
     )
     if as_json:
@@ -77,7 +77,6 @@ def embed(
     as_json: JsonFlag = False,
 ) -> None:
     """Turn each text into a vector."""
-    from flaxmodels.cli import npy
     from flaxmodels.io.writing import check_new_file
 
     if per_token and (out or prompt_name or prompt or normalize):
@@ -90,9 +89,11 @@ def embed(
         settings |= {"prompt_name": prompt_name, "prompt": prompt}
         settings |= {"normalize_embeddings": normalize}
     task = "feature-extraction" if per_token else "embedding"
-    vectors = fm.pipeline(task, model, **load_options(call.params)).stream(inputs, **settings)
+    vectors = fm.pipeline(task, model, **options.load_options(call.params)).stream(
+        inputs, **settings
+    )
     if out:
-        shape = npy.write_rows(out, vectors, overwrite)
+        shape = _write_npy(out, vectors, overwrite)
         if as_json:
             print_json({"file": str(out), "shape": shape})
         else:
@@ -110,3 +111,28 @@ def _print_guesses(guesses: list[dict[str, Any]]) -> None:
     for word, guess in zip(words, guesses, strict=True):
         sequence = printable(" ".join(guess["sequence"].split()))
         print(f"{guess['score']:.4f}  {word:<{width}}  {sequence}")
+
+
+def _write_npy(path: Path, rows: Iterable[Any], overwrite: bool) -> tuple[int, int]:
+    """Writes float32 rows of one width, and returns the shape. The file appears when whole."""
+    from flaxmodels.io.writing import new_file
+
+    count = width = 0
+    with new_file(path, ".npy", overwrite) as file:
+        for row in rows:
+            if not count:
+                width = len(row)
+                _write_header(file, count, width)
+            file.write(row.astype("<f4").tobytes())
+            count += 1
+        _write_header(file, count, width)
+    return count, width
+
+
+def _write_header(file: IO[bytes], *shape: int) -> None:
+    """NumPy pads a header so that the count of rows can grow in place."""
+    from numpy.lib.format import write_array_header_1_0
+
+    file.seek(0)
+    header = {"descr": "<f4", "fortran_order": False, "shape": shape}
+    write_array_header_1_0(file, header)

@@ -8,7 +8,6 @@ import typer
 import flaxmodels as fm
 from flaxmodels.cli import options
 from flaxmodels.cli.inputs import Inputs, rewritten
-from flaxmodels.cli.models import load_options
 from flaxmodels.cli.output import JsonFlag, print_json, print_json_list, printable
 
 _CLASSES, _ENTITIES, _ANSWERS = "text-classification", "token-classification", "question-answering"
@@ -65,7 +64,7 @@ def predict(
     if source.are_records and (pair or context):
         raise fm.UserError("Records bring their own second texts: name those with --column.")
     lines = () if source.are_records else source.read()
-    loaded = fm.load(model, **load_options(call.params))
+    loaded = fm.load(model, **options.load_options(call.params))
     if (task := _TASKS.get(loaded.head)) is None:
         raise fm.UserError(
             f"{model} is a {type(loaded.model).__name__}, with no head for classes, entities or "

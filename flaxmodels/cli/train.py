@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
 import sys
 from collections.abc import Iterator
@@ -82,16 +81,10 @@ def tokenize(
     json: JsonFlag = False,
 ) -> None:
     """Write documents as a token store, in Megatron's format."""
-    from rich import console, progress
-
     import flaxmodels.train
+    from flaxmodels.io.progress import progress_bar
 
-    screen = console.Console(stderr=True)
-    columns = progress.SpinnerColumn(), "{task.completed:,} tokens", progress.TimeElapsedColumn()
-    with progress.Progress(
-        *columns, console=screen, transient=True, disable=not screen.is_terminal
-    ) as bar:
-        count = functools.partial(bar.advance, bar.add_task("", total=None))
+    with progress_bar(total=None, show=None, unit="tokens") as count:
         made = flaxmodels.train.tokenize(
             inputs,
             out,

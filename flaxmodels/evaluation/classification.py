@@ -8,7 +8,7 @@ from flaxmodels import readers
 from flaxmodels.evaluation.correlation import pearson, spearman
 from flaxmodels.evaluation.task import Data, Scores, Task
 from flaxmodels.loading import LoadedModel
-from flaxmodels.loading.inputs import max_length as model_limit
+from flaxmodels.models.host_inputs import max_length as model_limit
 from flaxmodels.pipelines import TextClassificationPipeline
 from flaxmodels.targets.classes import MULTIPLE, REGRESSION, class_targets, problem_type
 

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from flaxmodels import sharding
-from flaxmodels.errors import UserError
 from flaxmodels.inference import jit_inference, power_of_two
+from flaxmodels.io.progress import progress_bar
 from flaxmodels.loading.loaded_model import to_host
 from flaxmodels.models import Model
+from flaxmodels.ops.device import target_device
 from flaxmodels.pipelines.base import Pipeline, encode
-from flaxmodels.pipelines.overlap import overlapped
 from flaxmodels.pipelines.packing import Batch, pack
-from flaxmodels.pipelines.progress import progress_bar
+from flaxmodels.pipelines.running import overlapped
 
 # Positions whose logits a device holds at once: enough to repay reading the output projection.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 256, 512
@@ -46,13 +46,8 @@ class LogProbs(Pipeline):
 
     def __call__(self, probes: Sequence[Probe], progress: bool | None = None) -> list[Answer]:
         """An answer for each probe, in order."""
-        vocabulary = self.model.config.vocab_size
         for probe in probes:
-            if (token := max(probe.input_ids.max(), probe.targets.max(initial=0))) >= vocabulary:
-                raise UserError(
-                    f"A text has token {token}, but the model knows only {vocabulary}. "
-                    "The tokenizer is another model's."
-                )
+            self._check_known(max(probe.input_ids.max(), probe.targets.max(initial=0)), "A text")
         rows: list[Any] = [probe.input_ids for probe in probes]
         batches = pack(rows, self.batch_tokens, self._shards)
         launch = functools.partial(self._launch, probes=probes)
@@ -79,7 +74,7 @@ class LogProbs(Pipeline):
             positions[spans[at.text]] = start + probe.positions
             targets[spans[at.text]] = probe.targets
 
-        chunk = min(room, _CPU_CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK)
+        chunk = min(room, _CPU_CHUNK if target_device().platform == "cpu" else _ACCELERATOR_CHUNK)
         inputs = batch.input_ids, batch.segment_ids, positions, targets, -(-max(counts) // chunk)
         results = _answer(self.model.model, chunk, self.model.params, *inputs)
 

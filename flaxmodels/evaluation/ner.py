@@ -10,7 +10,7 @@ from flaxmodels.errors import UserError
 from flaxmodels.evaluation.classification import f1
 from flaxmodels.evaluation.task import Data, Scores, Task
 from flaxmodels.loading import LoadedModel
-from flaxmodels.loading.inputs import max_length as model_limit
+from flaxmodels.models.host_inputs import max_length as model_limit
 from flaxmodels.pipelines import TokenClassificationPipeline
 from flaxmodels.targets.classes import Classes
 from flaxmodels.targets.windows import settled_stride

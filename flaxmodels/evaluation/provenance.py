@@ -13,6 +13,7 @@ from etils import epath
 from flaxmodels.io.hub import HUB_OPTIONS
 from flaxmodels.loading import LoadedModel
 from flaxmodels.loading.loaded_model import to_host
+from flaxmodels.ops.device import target_device
 
 _BLOCK_BYTES = 64 << 20
 
@@ -44,7 +45,7 @@ def weights_hash(model: LoadedModel) -> str:
 
 
 def _blocks(array: Any) -> Iterator[np.ndarray]:
-    if jax.default_backend() == "cpu":
+    if target_device().platform == "cpu":
         yield to_host(array)
         return
     # An array keeps its copy on the host for good, so only passing slices are fetched.

@@ -10,7 +10,7 @@ from statistics import fmean
 from flaxmodels import readers
 from flaxmodels.evaluation.task import Data, Scores, Task
 from flaxmodels.loading import LoadedModel
-from flaxmodels.loading.inputs import max_length as model_limit
+from flaxmodels.models.host_inputs import max_length as model_limit
 from flaxmodels.pipelines import QuestionAnsweringPipeline
 from flaxmodels.targets import answers
 from flaxmodels.targets.windows import settled_stride

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
-import jax
 import numpy as np
 
 from flaxmodels.configs.fields import checked
@@ -14,15 +13,15 @@ from flaxmodels.generation.batch import (
     Batch,
     Row,
     capacity_for,
-    check_can_generate,
     new_row,
     settled,
-    whole_shards,
 )
+from flaxmodels.generation.model import LanguageModel, check_can_generate, whole_shards
 from flaxmodels.generation.prompts import end_of_turn_ids
 from flaxmodels.generation.settings import GenerationConfig, Rows
 from flaxmodels.inference import power_of_two
-from flaxmodels.loading import LoadedModel, inputs
+from flaxmodels.models import host_inputs
+from flaxmodels.ops.device import target_device
 from flaxmodels.sharding import partition_spec
 
 logger = logging.getLogger(__name__)
@@ -45,7 +44,7 @@ class Completion(NamedTuple):
 
 
 def generate(
-    model: LoadedModel,
+    model: LanguageModel,
     input_ids: Any,
     attention_mask: Any = None,
     *,
@@ -83,12 +82,13 @@ def generate(
     if streamer is not None:
         streamer.end()
     if any(row.finish_reason == "length" and row.budget < budget for row in rows):
-        logger.warning(f"Generation ended at the model's {inputs.max_length(model.config)} tokens.")
+        limit = host_inputs.max_length(model.config)
+        logger.warning(f"Generation ended at the model's {limit} tokens.")
     return np.concatenate([ids, columns(0).T], axis=1)
 
 
 def complete(
-    model: LoadedModel,
+    model: LanguageModel,
     prompts: Iterable[Sequence[int]],
     *,
     batch_size: int | None = None,
@@ -104,13 +104,13 @@ def complete(
 
 
 def completions(
-    model: LoadedModel,
+    model: LanguageModel,
     requests: Iterable[tuple[str, Sequence[int], GenerationConfig]],
     batch_size: int | None,
 ) -> Iterator[Completion]:
     """`complete` for a stream of prompts, each with its name in errors and its `text_settings`."""
     batch_size = checked("batch_size", batch_size, Rows | None)
-    per_device = _CPU_ROWS if jax.default_backend() == "cpu" else _ACCELERATOR_ROWS
+    per_device = _CPU_ROWS if target_device().platform == "cpu" else _ACCELERATOR_ROWS
     most = batch_size or per_device * whole_shards(model, 1)
     repeated = (each for each in requests for _ in range(each[2].num_return_sequences))
     rows = (
@@ -131,19 +131,19 @@ def completions(
             yield Completion("".join(row.pieces), row.ids, row.finish_reason or "length")
 
 
-def stream(model: LoadedModel, prompt: Sequence[int], **given: Any) -> Iterator[str]:
+def stream(model: LanguageModel, prompt: Sequence[int], **given: Any) -> Iterator[str]:
     """The text that follows one list of ids, in pieces as it is made. None splits a character."""
     return stream_with(model, prompt, text_settings(model, is_chat=False, **given))
 
 
 def stream_with(
-    model: LoadedModel, prompt: Sequence[int], settings: GenerationConfig
+    model: LanguageModel, prompt: Sequence[int], settings: GenerationConfig
 ) -> Iterator[str]:
     return pieces(Batch(model, settings, [text_row(model, settings, prompt, "The prompt")], 1))
 
 
 def text_settings(
-    model: LoadedModel, is_chat: bool, chat_template: str | None = None, **given: Any
+    model: LanguageModel, is_chat: bool, chat_template: str | None = None, **given: Any
 ) -> GenerationConfig:
     """The settings of a call that makes text. A reply also ends where its template would end it."""
     check_can_generate(model, needs_text=True)
@@ -165,7 +165,7 @@ def pieces(batch: Batch) -> Iterator[str]:
 
 
 def text_row(
-    model: LoadedModel,
+    model: LanguageModel,
     settings: GenerationConfig,
     prompt: Sequence[int],
     name: str,
@@ -176,7 +176,7 @@ def text_row(
     return new_row(model, settings, prompt, name, number, budget, needs_text=True)
 
 
-def _rows_that_fit(model: LoadedModel, rows: Sequence[Row]) -> int:
+def _rows_that_fit(model: LanguageModel, rows: Sequence[Row]) -> int:
     """A power of two for each device, by the bytes of a cache in which no layer is local."""
     config, heads = model.config, model.config.num_key_value_heads
     if model.mesh is not None and partition_spec(["heads"], [heads], model.mesh)[0]:
@@ -187,13 +187,13 @@ def _rows_that_fit(model: LoadedModel, rows: Sequence[Row]) -> int:
 
 
 def _prompts(
-    model: LoadedModel, settings: GenerationConfig, input_ids: Any, attention_mask: Any
+    model: LanguageModel, settings: GenerationConfig, input_ids: Any, attention_mask: Any
 ) -> tuple[np.ndarray, np.ndarray]:
     """The ids and which are real, with each row as often as it is to be continued."""
     given = {"input_ids": input_ids}
     if attention_mask is not None:
         given["attention_mask"] = attention_mask
-    arrays = inputs.checked(given, model.config, model.head, any_length=True)
+    arrays = host_inputs.checked(given, model.config, model.head, any_length=True)
     ids = arrays["input_ids"]
     # As in transformers, the pad id marks padding unless it is a stop id too.
     pad, count = settings.pad_token_id, settings.num_return_sequences

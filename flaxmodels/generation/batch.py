@@ -11,16 +11,15 @@ from jax.experimental import multihost_utils
 
 from flaxmodels.errors import UserError
 from flaxmodels.generation import steps
+from flaxmodels.generation.model import LanguageModel
 from flaxmodels.generation.sampling import BROKEN, Sampler
 from flaxmodels.generation.settings import GenerationConfig
 from flaxmodels.generation.text import GrowingText
 from flaxmodels.inference import bucket_length, power_of_two
 from flaxmodels.layers.cache import KVCache, bucket_capacity
-from flaxmodels.loading import LoadedModel
-from flaxmodels.loading.inputs import max_length
+from flaxmodels.models.host_inputs import max_length
 from flaxmodels.ops.cpu_matmul import FEW_ROWS
 from flaxmodels.ops.device import target_device
-from flaxmodels.sharding import batch_shards
 
 # The tokens of all rows in one chunk of prefill, which bound its activations.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 1024, 8192
@@ -61,17 +60,7 @@ class Row:
             self.pieces.append(self.decoder.end())
 
 
-def check_can_generate(model: LoadedModel, needs_text: bool) -> None:
-    if model.head != "causal-lm":
-        name = type(model.model).__name__
-        raise UserError(f"Generation needs a causal-lm head, but the model is a {name}.")
-    if not model.config.is_causal:
-        raise UserError("The model's attention is bidirectional, so it cannot generate.")
-    if needs_text and model.tokenizer is None:
-        raise UserError("The model has no tokenizer.json, so it cannot read or write text.")
-
-
-def settled(model: LoadedModel, settings: GenerationConfig) -> GenerationConfig:
+def settled(model: LanguageModel, settings: GenerationConfig) -> GenerationConfig:
     """The settings with a seed, and with stop ids for stop strings that texts leave out."""
     if settings.seed is None:
         seed = np.int32(secrets.randbits(31))
@@ -85,7 +74,7 @@ def settled(model: LoadedModel, settings: GenerationConfig) -> GenerationConfig:
 
 
 def new_row(
-    model: LoadedModel,
+    model: LanguageModel,
     settings: GenerationConfig,
     prompt: Sequence[int],
     name: str,
@@ -112,11 +101,6 @@ def new_row(
     return Row(ids.tolist(), number, min(budget, limit - len(ids)), decoder)
 
 
-def whole_shards(model: LoadedModel, rows: int) -> int:
-    """The least batch of at least `rows` that the mesh can split."""
-    return rows + -rows % (1 if model.mesh is None else batch_shards(model.mesh))
-
-
 def capacity_for(rows: Sequence[Row]) -> int:
     return bucket_capacity(max(len(row.prompt) + row.budget for row in rows))
 
@@ -131,7 +115,7 @@ class Batch:
         cache: holds the first `cached` tokens of every prompt. It is replaced as the rows grow.
     """
 
-    model: LoadedModel
+    model: LanguageModel
     settings: GenerationConfig
     rows: Sequence[Row]
     size: int

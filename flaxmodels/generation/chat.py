@@ -9,10 +9,10 @@ import jax
 from flaxmodels.errors import UserError
 from flaxmodels.generation.api import pieces, text_row, text_settings
 from flaxmodels.generation.batch import Batch, Row
+from flaxmodels.generation.model import LanguageModel
 from flaxmodels.generation.prompts import chat_ids
 from flaxmodels.layers.cache import KVCache, with_room
-from flaxmodels.loading import LoadedModel
-from flaxmodels.loading.inputs import max_length
+from flaxmodels.models.host_inputs import max_length
 from flaxmodels.tokenizer.chat import Message
 
 _REPLY_TOKENS = 1024
@@ -31,7 +31,7 @@ class Chat:
         finish_reason: why the last reply ended, "stop" or "length"; None if it was interrupted.
     """
 
-    def __init__(self, model: LoadedModel, *, system: str | None = None, **given: Any) -> None:
+    def __init__(self, model: LanguageModel, *, system: str | None = None, **given: Any) -> None:
         """`given` are `GenerationConfig`'s, for every turn."""
         self._model, self._tokenizer = model, model.tokenizer
         self._settings = text_settings(model, is_chat=True, **given)

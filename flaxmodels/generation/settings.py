@@ -1,7 +1,6 @@
 """What a call asks of generation, over the defaults of the checkpoint's generation_config.json."""
 
 import dataclasses
-import difflib
 import logging
 from collections.abc import Container, Mapping
 from typing import Annotated, Any, Self
@@ -9,10 +8,10 @@ from typing import Annotated, Any, Self
 import pydantic
 
 from flaxmodels.configs.fields import NonNegative, Positive, Reach, Size, checked
-from flaxmodels.errors import UserError
+from flaxmodels.errors import UserError, did_you_mean
+from flaxmodels.generation.model import LanguageModel
 from flaxmodels.io.layout import GENERATION_CONFIG
 from flaxmodels.io.reading import parse_json
-from flaxmodels.loading import LoadedModel
 
 logger = logging.getLogger(__name__)
 
@@ -79,12 +78,10 @@ class GenerationConfig:
         return not self.do_sample or self.temperature == 0
 
     @classmethod
-    def of(cls, model: LoadedModel, generation_config: Any = None, **given: Any) -> Self:
+    def of(cls, model: LanguageModel, generation_config: Any = None, **given: Any) -> Self:
         """The checkpoint's settings, under any `generation_config`, under those `given`."""
         for name in sorted(given.keys() - set(SETTINGS)):
-            close = difflib.get_close_matches(name, SETTINGS, n=1)
-            hint = f" Did you mean {close[0]}?" if close else ""
-            raise UserError(f"Generation has no setting {name}.{hint}")
+            raise UserError(f"Generation has no setting {name}.{did_you_mean(name, SETTINGS)}")
         turned_off = {name: _OFF[name] for name in _OFF.keys() & given.keys() - _set(given).keys()}
         ids = {name: getattr(model.config, name) for name in ("eos_token_id", "pad_token_id")}
         asked = _set(_as_dict(generation_config)) | _set(given) | turned_off
@@ -143,7 +140,7 @@ def _as_dict(config: Any) -> Mapping[str, Any]:
     return checked("generation_config", values, Mapping[str, Any])
 
 
-def _saved(model: LoadedModel, overridden: Container[str]) -> dict[str, Any]:
+def _saved(model: LanguageModel, overridden: Container[str]) -> dict[str, Any]:
     """What the checkpoint's file sets. Its faults are reported as the file's."""
     saved = _set(parse_json(model.files.get(GENERATION_CONFIG, b"{}"), GENERATION_CONFIG))
     try:

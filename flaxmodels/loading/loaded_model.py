@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
+from numpy.typing import ArrayLike
 
 from flaxmodels import models
 from flaxmodels.configs import ModelConfig
@@ -26,8 +27,9 @@ from flaxmodels.io.layout import CONFIG, ORBAX_PARAMS
 from flaxmodels.io.writing import json_bytes, staged_folder
 from flaxmodels.layers.cache import KVCache, bucket_capacity
 from flaxmodels.layers.segments import count_segments
-from flaxmodels.loading import accounting, inputs
+from flaxmodels.loading import accounting
 from flaxmodels.loading.quantized import as_arrays
+from flaxmodels.models import host_inputs
 from flaxmodels.quantization import scheme_of
 from flaxmodels.tokenizer import Tokenizer
 
@@ -105,68 +107,82 @@ class LoadedModel:
         output_attentions: bool = False,
         num_segments: int | None = None,
         use_cache: bool | None = None,
-        logits_to_keep: Any = None,
+        logits_to_keep: ArrayLike | None = None,
         **others: Any,
     ) -> Any:
-        """Checks the inputs and runs the compiled model without dropout.
+        """Checks the inputs, runs the compiled model without dropout, and returns its output.
 
-        The arguments are the module's, as arrays or lists. Rows are padded to one of a few
-        lengths and the outputs cut back, so that most new lengths need no compilation. A cache
-        grows as it fills.
+        Rows are padded to one of a few lengths and the outputs cut back, so that most new lengths
+        need no compilation. A cache grows as it fills.
+
+        Args:
+            input_ids: token ids [batch, time], as an array or as lists.
+            attention_mask: 1 at real tokens and 0 at padding, [batch, time].
+            output_hidden_states, output_attentions: whether the output has these for each layer.
+            num_segments: the most texts in a packed row, for a sequence head.
+            use_cache: whether a decoder returns its `past_key_values`.
+            logits_to_keep: how many of the last positions get logits, or which positions.
+            **others: the module's other inputs, such as `labels` and `segment_ids`.
         """
-        if (
-            others.get("past_key_values", ...) is None
-            and use_cache is None
-            and self.config.is_causal
-        ):
+        has_lost_cache = others.get("past_key_values", ...) is None and use_cache is None
+        if has_lost_cache and self.config.is_causal:
             # transformers returns a cache unasked, so this may be a ported loop that has lost one.
             use_cache = True
             logger.warning(
                 "past_key_values is None, so this call starts a new text. A call returns a cache "
                 "only with use_cache=True."
             )
-        past_key_values = others.pop("past_key_values", None)
+        cache = others.pop("past_key_values", None)
         if others.pop("return_dict", None) is False:
             raise UserError("Leave return_dict out: outputs are read by name, as in output.logits.")
-        given = {"input_ids": input_ids, "attention_mask": attention_mask, **others}
-        given = {name: values for name, values in given.items() if values is not None}
-        static: dict[str, Any] = {
-            "output_hidden_states": output_hidden_states,
-            "output_attentions": output_attentions,
-            **({} if num_segments is None else {"num_segments": num_segments}),
-        }
+        given = _without_none(input_ids=input_ids, attention_mask=attention_mask, **others)
+        static = {"output_hidden_states": output_hidden_states}
+        static |= {"output_attentions": output_attentions}
         if any(isinstance(values, jax.core.Tracer) for values in given.values()):
-            given |= {"past_key_values": past_key_values, "use_cache": use_cache}
-            given |= {} if logits_to_keep is None else {"logits_to_keep": logits_to_keep}
+            # Traced values cannot be checked or padded on the host.
+            given |= _without_none(num_segments=num_segments, logits_to_keep=logits_to_keep)
+            given |= {"past_key_values": cache, "use_cache": use_cache}
             return self.model.apply({"params": self.params}, **given, **static)
 
-        head = self.head
-        cached = past_key_values.get_seq_length() if isinstance(past_key_values, KVCache) else 0
-        arrays = inputs.checked(given, self.config, head, cached=cached)
-        if head == "sequence-classification" and "segment_ids" in arrays:
-            needed = count_segments(arrays["segment_ids"])
-            if static.setdefault("num_segments", needed) < needed:
-                raise UserError(f"num_segments is {num_segments}, but a row holds {needed} texts.")
-        elif num_segments is not None:
-            raise UserError("num_segments is for a sequence head that is given segment_ids.")
-        length = inputs.tokens_shape(arrays)[1]
-        bucket = bucket_length(length)
-        more: dict[str, Any] = {}
-        if logits_to_keep is not None:
-            more["logits_to_keep"] = inputs.kept_indices(logits_to_keep, head, length)
+        cached = cache.get_seq_length() if isinstance(cache, KVCache) else 0
+        arrays = host_inputs.checked(given, self.config, self.head, cached=cached)
+        static |= _without_none(num_segments=self._count_segments(arrays, num_segments))
         with self.under_mesh():
-            if past_key_values is not None:
-                more["past_key_values"] = inputs.cache_with_room(
-                    past_key_values, self.model, arrays
-                )
-                static["use_cache"], bucket = use_cache, length
-            elif use_cache:
-                static |= {"use_cache": True, "max_cache_len": bucket_capacity(length)}
-                bucket = length
-            arrays = inputs.padded(arrays, head, bucket) | more
-            output = _apply(self.model, tuple(static.items()), self.params, arrays)
-            by_token = head != "sequence-classification" and logits_to_keep is None
-            return output if bucket == length else _cut_back(output, length, by_token)
+            return self._run(arrays, static, cache, use_cache, logits_to_keep)
+
+    def _count_segments(self, arrays: dict[str, np.ndarray], asked: int | None) -> int | None:
+        """Returns how many texts of a row a sequence head must pool, if the rows are packed."""
+        if self.head != "sequence-classification" or "segment_ids" not in arrays:
+            if asked is not None:
+                raise UserError("num_segments is for a sequence head that is given segment_ids.")
+            return None
+        needed = count_segments(arrays["segment_ids"])
+        if asked is not None and asked < needed:
+            raise UserError(f"num_segments is {asked}, but a row holds {needed} texts.")
+        return needed if asked is None else asked
+
+    def _run(
+        self,
+        arrays: dict[str, np.ndarray],
+        static: dict[str, Any],
+        cache: KVCache | None,
+        use_cache: bool | None,
+        logits_to_keep: ArrayLike | None,
+    ) -> Any:
+        """Runs the compiled model on checked inputs, which are padded unless a cache is in use."""
+        head, length = self.head, host_inputs.tokens_shape(arrays)[1]
+        bucket = length if use_cache or cache is not None else bucket_length(length)
+        inputs: dict[str, Any] = dict(host_inputs.padded(arrays, head, bucket))
+        if logits_to_keep is not None:
+            inputs["logits_to_keep"] = host_inputs.kept_indices(logits_to_keep, head, length)
+        if cache is not None:
+            inputs["past_key_values"] = host_inputs.cache_with_room(cache, self.model, arrays)
+            static = static | {"use_cache": use_cache}
+        elif use_cache:
+            static = static | {"use_cache": True, "max_cache_len": bucket_capacity(length)}
+        output = _apply(self.model, tuple(static.items()), self.params, inputs)
+        by_token = head != "sequence-classification" and logits_to_keep is None
+        return output if bucket == length else _cut_back(output, length, by_token)
 
     def generate(self, input_ids: Any, attention_mask: Any = None, **settings: Any) -> np.ndarray:
         """The prompts [batch, time] followed by their new tokens, as transformers returns them.
@@ -176,7 +192,7 @@ class LoadedModel:
             attention_mask: 0 at padding; by default the pad id is, unless it is a stop id too.
             **settings: the fields of `GenerationConfig`, and a `streamer` as transformers takes it.
         """
-        from flaxmodels.generation import generate  # It builds on this class.
+        from flaxmodels.generation import generate  # Only here, so that encoders load sooner.
 
         return generate(self, input_ids, attention_mask, **settings)
 
@@ -238,6 +254,10 @@ class LoadedModel:
             else:
                 table = TABLES[config.model_type]
                 write_safetensors(staged, export_lazily(params, table, self.head))
+
+
+def _without_none(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def check_format(format: str, quantize: str | None) -> None:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from flaxmodels import sharding
-from flaxmodels.convert.placing import place, place_layers
+from flaxmodels.convert.copying import place, place_layers
 from flaxmodels.convert.stored import (
     EMBEDDING,
     NO_HEAD,

@@ -13,7 +13,7 @@ from flaxmodels.pipelines.feature_extraction import FeatureExtractionPipeline
 from flaxmodels.pipelines.fill_mask import FillMaskPipeline
 from flaxmodels.pipelines.keywords import checked_keywords, keywords
 from flaxmodels.pipelines.question_answering import QuestionAnsweringPipeline
-from flaxmodels.pipelines.streams import Placed
+from flaxmodels.pipelines.running import Placed
 from flaxmodels.pipelines.text_classification import TextClassificationPipeline
 from flaxmodels.pipelines.text_generation import TextGenerationPipeline
 from flaxmodels.pipelines.token_classification import TokenClassificationPipeline

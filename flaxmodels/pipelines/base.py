@@ -14,16 +14,15 @@ from flaxmodels import loading, sharding
 from flaxmodels.configs.fields import Size, checked
 from flaxmodels.errors import UserError
 from flaxmodels.inference import jit_inference
-from flaxmodels.loading.inputs import max_length
+from flaxmodels.io.progress import progress_bar
 from flaxmodels.loading.loaded_model import to_host
 from flaxmodels.loading.loader import Source
 from flaxmodels.models import Model
 from flaxmodels.models.heads import TaskModel
-from flaxmodels.pipelines.overlap import overlapped
+from flaxmodels.models.host_inputs import max_length
+from flaxmodels.ops.device import target_device
 from flaxmodels.pipelines.packing import Batch, pack
-from flaxmodels.pipelines.probabilities import finite
-from flaxmodels.pipelines.progress import progress_bar
-from flaxmodels.pipelines.streams import Placed, placed, twice, windows
+from flaxmodels.pipelines.running import Launch, Placed, overlapped, placed, twice, windows
 from flaxmodels.tokenizer.backend import TextOrPair
 from flaxmodels.tokenizer.inputs import check_text
 
@@ -31,10 +30,6 @@ logger = logging.getLogger(__name__)
 
 # Tokens in a batch for each device: what stays in a CPU's caches, what keeps an accelerator busy.
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 2048, 16384
-
-
-# Starts a batch on the devices. What it returns waits, and gives a result for each of its places.
-Launch = Callable[[Batch], Callable[[], Iterable[Any]]]
 
 
 class Encoded(NamedTuple):
@@ -103,7 +98,7 @@ class Pipeline:
         self.model, self.tokenizer = model, model.tokenizer
         self.defaults: Mapping[str, Any] = {}  # The keywords of calls that `pipeline` was given.
         self._shards = 1 if model.mesh is None else sharding.batch_shards(model.mesh)
-        per_device = _CPU_TOKENS if jax.default_backend() == "cpu" else _ACCELERATOR_TOKENS
+        per_device = _CPU_TOKENS if target_device().platform == "cpu" else _ACCELERATOR_TOKENS
         self.batch_tokens = batch_tokens or per_device * self._shards
 
     def _limit(self, asked: int | None, default: int | None = None) -> int:
@@ -213,9 +208,12 @@ class Pipeline:
     def _check_ids(self, rows: Sequence[list[int]], place: str) -> None:
         if not all(rows):
             raise UserError(f"{place} has no tokens.")
-        if (most := max(map(max, rows), default=0)) >= (vocabulary := self.model.config.vocab_size):
+        self._check_known(max(map(max, rows), default=0), place)
+
+    def _check_known(self, token: int, place: str) -> None:
+        if token >= (vocabulary := self.model.config.vocab_size):
             raise UserError(
-                f"{place} has token {most}, but the model knows only {vocabulary}. "
+                f"{place} has token {token}, but the model knows only {vocabulary}. "
                 "The tokenizer is another model's."
             )
 
@@ -246,3 +244,23 @@ def token_logits(pipeline: Pipeline, batch: Batch) -> Callable[[], list[np.ndarr
 def _token_logits(model: Model, params: Any, input_ids: jax.Array, segment_ids: jax.Array) -> Any:
     hidden = encode(model, params, input_ids, segment_ids)
     return model.apply({"params": params}, hidden, method="predict")
+
+
+def finite(values: np.ndarray) -> np.ndarray:
+    """Refuses NaN, of which argmax would make the first class, and which JSON cannot hold."""
+    if not np.isfinite(values).all():
+        raise UserError("The model gives NaN or infinity: check its weights, and avoid float16.")
+    return values
+
+
+def log_softmax(logits: np.ndarray, axis: int = -1) -> np.ndarray:
+    shifted = logits - logits.max(axis, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    return np.exp(log_softmax(logits))
+
+
+def sigmoid(logits: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -logits))

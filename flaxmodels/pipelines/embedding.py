@@ -18,10 +18,9 @@ from flaxmodels.layers.segments import pool, segment_positions
 from flaxmodels.loading import LoadedModel
 from flaxmodels.loading.loaded_model import to_host
 from flaxmodels.models import Model
-from flaxmodels.pipelines.base import Job, Pipeline, encode
+from flaxmodels.pipelines.base import Job, Pipeline, encode, finite
 from flaxmodels.pipelines.keywords import takes_defaults
 from flaxmodels.pipelines.packing import Batch, slots
-from flaxmodels.pipelines.probabilities import finite
 
 logger = logging.getLogger(__name__)
 

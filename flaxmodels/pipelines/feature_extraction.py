@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from flaxmodels.loading.loaded_model import to_host
-from flaxmodels.pipelines.base import Job, Pipeline, compiled_encode
+from flaxmodels.pipelines.base import Job, Pipeline, compiled_encode, finite
 from flaxmodels.pipelines.keywords import takes_defaults
 from flaxmodels.pipelines.packing import Batch
-from flaxmodels.pipelines.probabilities import finite
 
 
 class FeatureExtractionPipeline(Pipeline):

@@ -13,10 +13,9 @@ from flaxmodels.errors import UserError
 from flaxmodels.inference import jit_inference
 from flaxmodels.loading.loaded_model import to_host
 from flaxmodels.models import Model
-from flaxmodels.pipelines.base import Job, Pipeline, compiled_encode
+from flaxmodels.pipelines.base import Job, Pipeline, compiled_encode, finite
 from flaxmodels.pipelines.keywords import takes_defaults
 from flaxmodels.pipelines.packing import Batch
-from flaxmodels.pipelines.probabilities import finite
 
 logger = logging.getLogger(__name__)
 

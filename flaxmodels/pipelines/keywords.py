@@ -1,13 +1,12 @@
 """A pipeline's keywords are checked against the annotations of its methods."""
 
-import difflib
 import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 from flaxmodels.configs.fields import checked
-from flaxmodels.errors import UserError
+from flaxmodels.errors import UserError, did_you_mean
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -23,10 +22,9 @@ def checked_keywords(given: Mapping[str, Any], types: Mapping[str, Any]) -> dict
     for name in sorted(given.keys() - types.keys()):
         if name == "batch_size":
             raise UserError("Batches go by tokens: give fm.pipeline batch_tokens, not batch_size.")
-        close = difflib.get_close_matches(name, types, n=1)
         own = ", ".join(each for each, kind in types.items() if kind is not Any)
-        hint = f"Did you mean {close[0]}?" if close else f"It takes {own}."
-        raise UserError(f"This pipeline has no keyword {name}. {hint}")
+        hint = did_you_mean(name, types, otherwise=f"It takes {own}.")
+        raise UserError(f"This pipeline has no keyword {name}.{hint}")
     return {name: checked(name, value, types[name]) for name, value in given.items()}
 
 

@@ -9,9 +9,8 @@ import numpy as np
 
 from flaxmodels.configs.fields import Size
 from flaxmodels.errors import UserError
-from flaxmodels.pipelines.base import Encoded, Pipeline, as_text, token_logits
+from flaxmodels.pipelines.base import Encoded, Pipeline, as_text, log_softmax, token_logits
 from flaxmodels.pipelines.keywords import takes_defaults
-from flaxmodels.pipelines.probabilities import log_softmax
 from flaxmodels.targets import answers
 from flaxmodels.targets.windows import Window, settled_stride
 from flaxmodels.targets.words import is_inside_word

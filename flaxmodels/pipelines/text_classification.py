@@ -11,10 +11,9 @@ from flaxmodels.errors import UserError, check_choice
 from flaxmodels.inference import jit_inference
 from flaxmodels.loading.loaded_model import to_host
 from flaxmodels.models import Model
-from flaxmodels.pipelines.base import Job, Pipeline, as_text
+from flaxmodels.pipelines.base import Job, Pipeline, as_text, finite, sigmoid, softmax
 from flaxmodels.pipelines.keywords import takes_defaults
 from flaxmodels.pipelines.packing import Batch, slots
-from flaxmodels.pipelines.probabilities import finite, sigmoid, softmax
 from flaxmodels.targets.classes import MULTIPLE, REGRESSION
 from flaxmodels.tokenizer.backend import TextOrPair
 

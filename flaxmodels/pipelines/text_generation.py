@@ -10,12 +10,12 @@ from flaxmodels.errors import UserError
 from flaxmodels.generation import api
 from flaxmodels.generation.prompts import chat_ids, is_reply, text_ids
 from flaxmodels.generation.settings import SETTINGS, GenerationConfig
+from flaxmodels.io.progress import progress_bar
 from flaxmodels.loading import LoadedModel
-from flaxmodels.loading.inputs import max_length
+from flaxmodels.models.host_inputs import max_length
 from flaxmodels.pipelines.base import Pipeline, as_text
 from flaxmodels.pipelines.keywords import takes_defaults
-from flaxmodels.pipelines.progress import progress_bar
-from flaxmodels.pipelines.streams import placed
+from flaxmodels.pipelines.running import placed
 from flaxmodels.tokenizer.chat import Message
 
 logger = logging.getLogger(__name__)

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from flaxmodels.errors import UserError, check_choice
-from flaxmodels.pipelines.base import Encoded, Pipeline, as_text, token_logits
+from flaxmodels.pipelines.base import Encoded, Pipeline, as_text, softmax, token_logits
 from flaxmodels.pipelines.entities import STRATEGIES, TaggedText
 from flaxmodels.pipelines.keywords import takes_defaults
-from flaxmodels.pipelines.probabilities import softmax
 from flaxmodels.targets.windows import settled_stride, stitched, windows
 from flaxmodels.targets.words import OUTSIDE
 from flaxmodels.tokenizer.frames import Tokens

@@ -15,7 +15,8 @@ import numpy as np
 # Byte-level BPE writes these bytes as themselves, and the others as U+0100 and up.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
-_TO_LATIN_1 = {256 + rank: byte for rank, byte in enumerate(_OTHERS)}
+_TO_LATIN_1 = dict(enumerate(_OTHERS, 256))
+BYTE_ALPHABET = {b: chr(b) for b in _PRINTABLE} | {b: chr(n) for n, b in _TO_LATIN_1.items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _CHARACTER = re.compile(rb"[^\x80-\xbf][\x80-\xbf]*")
 # The longest run of letters that a tokenizer may drop, or make one unknown token of.

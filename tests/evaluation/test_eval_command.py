@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -82,7 +83,7 @@ def test_the_hash_of_weights_ignores_their_format_and_mesh(root, tmp_path, monke
     model.save(tmp_path / "orbax", format="orbax")
     sharded = fm.load(tmp_path / "orbax", mesh=make_mesh())
     assert provenance.weights_hash(sharded) == expected
-    monkeypatch.setattr(provenance.jax, "default_backend", lambda: "tpu")
+    monkeypatch.setattr(provenance, "target_device", lambda: SimpleNamespace(platform="tpu"))
     monkeypatch.setattr(provenance, "_BLOCK_BYTES", 4000)
     assert provenance.weights_hash(model) == expected
 

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 import pytest
 
-from flaxmodels.pipelines.overlap import overlapped
 from flaxmodels.pipelines.packing import Batch
+from flaxmodels.pipelines.running import overlapped
 from flaxmodels.sharding import make_mesh
 from tests.support.checkpoints import tiny_loaded
 

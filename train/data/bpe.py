@@ -10,23 +10,19 @@ from typing import Any
 
 from flaxmodels.errors import UserError
 from flaxmodels.tokenizer import Tokenizer
+from flaxmodels.tokenizer.offsets import BYTE_ALPHABET
 
 _END, _SEPARATOR, _MASK = _SPECIAL = ("<|endoftext|>", "<|sep|>", "<|mask|>")
 # Close to how the ByteLevel step splits text. It only decides what is counted.
 _WORD = re.compile(r"'(?:[stmd]|re|ve|ll)| ?[^\W\d_]+| ?\d+| ?(?:[^\s\w]|_)+|\s+(?!\S)|\s+")
 _LONGEST_WORD = 64
-# The format spells a visible byte as itself, and the others as the characters from 256 on.
-_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_ALPHABET = {byte: chr(byte) for byte in _VISIBLE} | {
-    byte: chr(256 + number) for number, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))
-}
 
 Pair = tuple[str, str]
 
 
 def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     """A tokenizer with UltraBERT's special tokens, and at most `vocab_size` in all."""
-    vocabulary = dict.fromkeys([*_SPECIAL, *_ALPHABET.values()])
+    vocabulary = dict.fromkeys([*_SPECIAL, *BYTE_ALPHABET.values()])
     if vocab_size < len(vocabulary):
         raise UserError(f"A new tokenizer needs model.vocab_size of {len(vocabulary)} or more.")
     counts = Counter(word[:_LONGEST_WORD] for text in texts for word in _WORD.findall(text))
@@ -46,7 +42,7 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
 
 def _merges(word_counts: Counter[str]) -> Iterable[Pair]:
     """The most frequent pair of neighbours, again and again, until none occurs twice."""
-    words = [[_ALPHABET[byte] for byte in word.encode()] for word in word_counts]
+    words = [[BYTE_ALPHABET[byte] for byte in word.encode()] for word in word_counts]
     weights = list(word_counts.values())
     counts: defaultdict[Pair, int] = defaultdict(int)
     holders: defaultdict[Pair, set[int]] = defaultdict(set)

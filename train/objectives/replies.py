@@ -4,7 +4,6 @@ import abc
 import dataclasses
 import functools
 import itertools
-import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ import numpy as np
 from flaxmodels.errors import UserError
 from flaxmodels.generation.prompts import end_of_turn_ids
 from flaxmodels.io.layout import GENERATION_CONFIG
+from flaxmodels.io.reading import parse_json
 from flaxmodels.io.writing import json_bytes
 from flaxmodels.models.losses import IGNORED
 from flaxmodels.tokenizer import Tokenizer
@@ -98,7 +98,7 @@ class ReplyObjective(RecordObjective):
 
     def export_files(self, tokenizer: Tokenizer) -> dict[str, bytes]:
         """A base model that has learnt a chat template must also stop where a turn ends."""
-        settings = json.loads(self.files.get(GENERATION_CONFIG, b"{}"))
+        settings = parse_json(self.files.get(GENERATION_CONFIG, b"{}"), GENERATION_CONFIG)
         known = settings.get("eos_token_id", self.model.config.eos_token_id)
         stops = np.ravel([] if known is None else known).tolist()
         if not (closing := [x for x in end_of_turn_ids(tokenizer) if x not in stops]):

@@ -9,10 +9,10 @@ import numpy as np
 from etils import epath
 
 from flaxmodels.errors import UserError
+from flaxmodels.io.progress import progress_bar
 from flaxmodels.io.reading import READ_THREADS
-from flaxmodels.loading import inputs
 from flaxmodels.loading.loaded_model import LoadedModel
-from flaxmodels.pipelines.progress import progress_bar
+from flaxmodels.models import host_inputs
 from flaxmodels.sharding import batch_shards
 from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.train.data import manifest
@@ -44,7 +44,7 @@ def calibration_rows(
 ) -> Row:
     """Up to `rows` rows [rows, time], drawn from all of the data and packed as in training."""
     if (patterns := patterns_of(data)) is None:
-        ids = inputs.checked({"input_ids": data}, loaded.config, "none")["input_ids"]
+        ids = host_inputs.checked({"input_ids": data}, loaded.config, "none")["input_ids"]
         return Row(np.asarray(ids, np.int32), np.ones(ids.shape, np.int32))
     if loaded.tokenizer is None:
         raise UserError("The model has no tokenizer to read text with. Give token ids as data.")

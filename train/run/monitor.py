@@ -6,13 +6,14 @@ import datetime
 import logging
 import math
 import re
+import sys
 import time
 from collections.abc import Iterator
 from typing import Any
 
 import jax
-from rich import console, progress
 
+from flaxmodels.io.progress import new_bar
 from flaxmodels.train.chips import peak_flops
 from flaxmodels.train.objectives import sown
 from flaxmodels.train.run.logs import Line, Logs
@@ -56,14 +57,8 @@ class Monitor:
         self._skipped = 0
         self._is_tracing = False
 
-        screen = console.Console(stderr=True)
-        self._bar = progress.Progress(
-            progress.BarColumn(),
-            progress.TextColumn("{task.description}"),
-            console=screen,
-            disable=logs is None or not screen.is_terminal,
-            transient=True,
-        )
+        is_shown = logs is not None and sys.stderr.isatty()
+        self._bar = new_bar("{task.description}", disable=not is_shown, transient=True)
         self._task = self._bar.add_task("", total=end, completed=step)
         if not self._bar.disable:
             self._bar.start()
