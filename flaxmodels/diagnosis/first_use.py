@@ -46,7 +46,9 @@ def cases(kernel: str, small: bool = False) -> Iterator[Case]:
     """Yields the cases for one of `ops.trust.KERNELS`. `small` ones suit an interpreter."""
     if kernel == "fused":
         return _fused_cases(*((1, 384, 256) if small else (8, 1024, 768)))
-    return _attention_cases(kernel, SAMPLES if kernel == "cudnn" else _hopper_samples(small))
+    if kernel == "cudnn":
+        return _attention_cases(kernel, SAMPLES | {"packed, in float16": SAMPLES["packed"]})
+    return _attention_cases(kernel, _hopper_samples(small))
 
 
 def errors(cases: Sequence[Case]) -> Iterator[float]:
@@ -93,22 +95,24 @@ def _pattern(shape: tuple[int, ...]) -> jax.Array:
 
 
 def _hopper_samples(small: bool) -> dict[str, Sample]:
-    """Together these take every tiling, with more tiles than a card has multiprocessors."""
-    rows, length, heads = (1, 384, 2) if small else (3, 1536, 8)
+    """These take the published models' tilings, in more tiles than a card has multiprocessors."""
+    # A long row has tiles of three strips, the last of which moves back. A short one has two.
+    rows, long, short, heads = (1, 384, 256, 2) if small else (6, 1280, 512, 6)
 
-    def sample(head_dim: int, packed: bool, key_heads: int = heads, **options: Any) -> Sample:
-        tokens = length - 131 * packed
+    def sample(length: int, head_dim: int, packed: bool, **options: Any) -> Sample:
+        tokens, key_heads = length - 31 * packed, heads // 2 if "soft_cap" in options else heads
         if packed:
             ids = 1 + np.arange(tokens) // (97 + 300 * np.arange(rows)[:, None])
             options["segment_ids"] = ids * (np.arange(tokens) < tokens - 20)
         return Sample((rows, tokens, heads, head_dim), (rows, tokens, key_heads, head_dim), options)
 
     return {
-        "band": sample(128, False, window=(128, 128)),
-        "global": sample(128, False),
-        "packed band": sample(128, True, window=(128, 128)),
-        "packed, in float16": sample(64, True),
-        "capped causal window": sample(256, True, heads // 2, window=(199, 0), soft_cap=5.0),
+        "packed band": sample(long, 128, True, window=(128, 128)),
+        "packed": sample(long, 128, True),
+        "short band": sample(short, 128, False, window=(128, 128)),
+        "packed band of narrow heads": sample(long, 64, True, window=(64, 64)),
+        "short and packed, in float16": sample(short, 64, True),
+        "capped causal window": sample(short, 256, True, window=(199, 0), soft_cap=5.0),
     }
 
 

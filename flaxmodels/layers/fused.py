@@ -16,8 +16,9 @@ from flaxmodels.layers.linear import Dense
 from flaxmodels.layers.rope import rotate
 from flaxmodels.ops import hopper
 from flaxmodels.ops.norm import Normalisation
-from flaxmodels.ops.per_device import mesh_of
+from flaxmodels.ops.per_device import mesh_of, splitting_axes, varying_like
 from flaxmodels.ops.trust import is_trusted
+from flaxmodels.sharding import RULES
 
 
 def norm(
@@ -25,7 +26,7 @@ def norm(
 ) -> jax.Array | None:
     """Returns the scaled norm of the float32 residual stream `x`, in bfloat16."""
     if (ops := _kernels(module, x, context)) and ops.norm_fits(x) and _is_allowed(x, context):
-        return ops.norm(normalise, x, scale)
+        return ops.norm(normalise, x, varying_like(scale, x))
     return None
 
 
@@ -53,13 +54,13 @@ def gated_mlp(
 
 
 def _kernels(module: nn.Module, x: jax.Array, context: Context) -> ModuleType | None:
-    """The kernels need a Hopper GPU, weights that exist, and each token whole on one device."""
+    """The kernels need a Hopper GPU, weights that exist, and a mesh that splits only the batch."""
     if (
         context.backend not in ("auto", "gpu", "hopper")
         or module.dtype != jnp.dtype(jnp.bfloat16)
         or hopper.unavailable(module.dtype)
         or module.is_initializing()
-        or mesh_of(x).shape.get("tensor", 1) > 1
+        or not splitting_axes(mesh_of(x)) <= set(RULES["batch"])
     ):
         return None
     # Importing Mosaic GPU takes time that other platforms should not spend.

@@ -44,7 +44,7 @@ class Model(nn.Module):
 
 
 class Transformer(Model):
-    """Is a model without a head. A family sets up `embed_tokens` and the rest, and has `forward`."""
+    """Is a model without a head. A family sets up its modules, and writes `forward`."""
 
     def forward(self, tokens: jax.Array, contexts: Contexts) -> tuple[jax.Array, StackAux]:
         """Returns the final hidden states [batch, time, hidden], and what the layers reported.
@@ -127,7 +127,8 @@ class Transformer(Model):
             config,
             length,
             **per_token,
-            backend=self.attention,
+            # Drawing weights, or asking for their shapes, needs no kernel and no check of one.
+            backend="xla" if self.is_initializing() else self.attention,
             deterministic=deterministic,
             output_hidden_states=output_hidden_states,
             output_attentions=output_attentions,

@@ -34,12 +34,17 @@ def repeat(steps: Any, step: Callable[[Any, Any], Any], state: Any, like: jax.Ar
     """Runs a `fori_loop` whose state, under a caller's `shard_map`, varies as `like` does."""
     if isinstance(steps, int) and steps == 1:
         return step(0, state)
+    return jax.lax.fori_loop(0, steps, step, varying_like(state, like))
+
+
+def varying_like(tree: Any, like: jax.Array) -> Any:
+    """Marks the arrays as varying over the same axes of a caller's `shard_map` as `like` does."""
 
     def varying(x: jax.Array) -> jax.Array:
         own, wanted = (jax.typeof(y).manual_axis_type.varying for y in (x, like))
         return jax.lax.pcast(x, tuple(wanted - own), to="varying") if wanted - own else x
 
-    return jax.lax.fori_loop(0, steps, step, jax.tree.map(varying, state))
+    return jax.tree.map(varying, tree)
 
 
 def splitting_axes(mesh: AbstractMesh) -> set[str]:

@@ -39,6 +39,18 @@ def run(kernels: Sequence[str], card: jax.Device, seconds: float) -> dict[str, V
     """Checks the `kernels` on `card` side by side, and stops those that take over `seconds`."""
     logger.info(f"Checking GPU kernels against the reference, for up to {seconds:g} seconds.")
     deadline = time.monotonic() + seconds
+    verdicts = _run_together(kernels, card, seconds, deadline)
+    # Together they may have run out of the memory that the caller leaves.
+    for name, verdict in verdicts.items():
+        if len(kernels) > 1 and not verdict.is_conclusive and time.monotonic() < deadline:
+            again = _run_together([name], card, seconds, deadline)[name]
+            verdicts[name] = again if again.is_conclusive else verdict
+    return verdicts
+
+
+def _run_together(
+    kernels: Sequence[str], card: jax.Device, seconds: float, deadline: float
+) -> dict[str, Verdict]:
     with contextlib.ExitStack() as stack:
         try:
             waits = {name: stack.enter_context(_started(name, card, seconds)) for name in kernels}

@@ -7,6 +7,7 @@ import logging
 import re
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 
@@ -57,8 +58,10 @@ def agree_with_other_hosts() -> None:
     if target.platform != "gpu" or target.device_kind in _agreed or not local_device(target):
         return
     own = _trusted_here()
-    with jax.core.eval_context(), jax.set_mesh(None):
-        passed = multihost_utils.process_allgather(np.array([name in own for name in KERNELS]))
+    flags = np.array([name in own for name in KERNELS])
+    # A new thread is outside whatever is being traced, and outside its mesh and named axes.
+    with ThreadPoolExecutor(1) as pool:
+        passed = pool.submit(multihost_utils.process_allgather, flags).result()
     by_kernel = dict(zip(KERNELS, passed.T, strict=True))
     _agreed[target.device_kind] = {name for name in own if by_kernel[name].all()}
     _say_why(
@@ -122,7 +125,7 @@ def _verdicts(seconds: float, afresh: bool) -> dict[str, Verdict]:
             file = user_cache() / "kernels" / f"{_fingerprint(card)}.json"
             file.parent.mkdir(parents=True, exist_ok=True)
             # Of a machine's processes, one runs the check and the others read its verdicts.
-            stack.enter_context(filelock.FileLock(file.with_suffix(".lock"), timeout=2 * seconds))
+            stack.enter_context(filelock.FileLock(file.with_suffix(".lock"), timeout=seconds + 5))
         except (OSError, RuntimeError, subprocess.SubprocessError) as error:
             logger.info(f"The check of the GPU kernels cannot be remembered: {error}")
             return verdicts | trials.run(wanted, card, seconds)

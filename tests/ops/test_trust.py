@@ -1,5 +1,6 @@
 """The first-use check, in real processes, with the CPU standing in for the card."""
 
+import contextlib
 import json
 import logging
 import os
@@ -96,11 +97,17 @@ def warnings(caplog):
     return [record.message for record in caplog.records if record.levelno >= logging.WARNING]
 
 
+@contextlib.contextmanager
+def as_on_a_gpu():
+    with cudnn_kernels(AMPERE), mock.patch("flaxmodels.attention.backends.target_device") as target:
+        target.return_value.platform = "gpu"
+        yield
+
+
 def auto_uses_cudnn():
     """Runs a call under `auto`, holds it to the reference, and returns which kernel served it."""
     x = jnp.asarray(np.random.default_rng(0).normal(size=(1, 64, 2, 64)), jnp.bfloat16)
-    with cudnn_kernels(AMPERE), mock.patch("flaxmodels.attention.backends.target_device") as target:
-        target.return_value.platform = "gpu"
+    with as_on_a_gpu():
         traced = jax.jit(lambda x: attention(x, x, x)).trace(x)
         assert_close(traced.lower().compile()(x), attention(x, x, x, backend="reference"), 2e-2)
     return "dot_product_attention_fwd" in str(traced.jaxpr)
@@ -250,6 +257,7 @@ trust._verdicts = lambda *_, **__: {
 }
 
 @jax.jit
+@lambda function: jax.shard_map(function, in_specs=jax.P(), out_specs=jax.P())
 def program(x):
     mesh = jax.sharding.get_abstract_mesh()
     print("uses", *(name for name in trust.KERNELS if trust.is_trusted(name, mesh)))
@@ -280,3 +288,22 @@ def test_doctor_checks_anew_and_names_a_failure(machine, monkeypatch, capsys, pr
     found, printed, _ = run_command(capsys, "doctor")
     assert found == status and machine.trusts() == (status == 0)
     assert ("cudnn: its check crashed: no memory" if status else "cudnn: ok") in printed
+
+
+def test_checks_that_do_not_fit_side_by_side_run_one_at_a_time(machine, monkeypatch):
+    machine.install_card(HOPPER)
+    monkeypatch.setattr(hopper, "unavailable", lambda dtype: None)
+    memory = str(machine.folder / "memory")
+    machine.check_with(
+        f"import time; os.mkdir({memory!r}); time.sleep(.5); os.rmdir({memory!r}); {PASSES}"
+    )
+    assert all(machine.trusts(name) for name in trust.KERNELS) and len(machine.checks) > 3
+
+
+def test_drawing_weights_starts_no_check(machine):
+    model, _ = tiny_model("ultrabert", "none", dtype="bfloat16")
+    with as_on_a_gpu(), mock.patch.object(trust, "_trusted_here", return_value=set()) as asked:
+        params = jax.eval_shape(model.init, jax.random.key(0), np.ones((1, 8), int))
+        assert not asked.called
+        jax.eval_shape(model.apply, params, np.ones((1, 8), int))
+        assert asked.called

@@ -15,6 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from flaxmodels.ops.device import target_device
+from flaxmodels.ops.per_device import varying_like
 
 Ref = Any
 
@@ -25,7 +26,7 @@ _REGISTERS = {2: (240, 24), 3: (160, 32)}
 
 # No sum crosses warps, and our own barriers order every access to shared memory: `finish_reading`
 # stands between each read into registers and whatever writes the buffer next.
-COMPILER_PARAMS = plgpu.CompilerParams(
+_COMPILER_PARAMS = plgpu.CompilerParams(
     approx_math=True, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
 )
 
@@ -149,17 +150,23 @@ def launch(
             for freed in stages:
                 plgpu.barrier_wait(freed)
 
-    return plgpu.kernel(
+    return call(
         kernel,
-        out_type=(outputs,),
+        inputs,
+        outputs,
         scratch_types=(rings, scratch),
         grid=(workers,),
         grid_names=("worker",),
         num_threads=strips + 1,
         thread_name="warpgroup",
         kernel_name=name,
-        compiler_params=COMPILER_PARAMS,
-    )(inputs)[0]
+    )
+
+
+def call(kernel: Callable[..., None], inputs: Any, outputs: Any, **settings: Any) -> Any:
+    """Runs `kernel` on references to the `inputs`, and to new arrays of the types `outputs`."""
+    run = plgpu.kernel(kernel, out_type=(outputs,), compiler_params=_COMPILER_PARAMS, **settings)
+    return varying_like(run(inputs)[0], jax.tree.leaves(inputs)[0])
 
 
 def own_strip() -> jax.Array:

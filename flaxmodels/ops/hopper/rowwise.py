@@ -94,18 +94,18 @@ def rotate_heads(
         block = lax.axis_index("block")
         rows = _rows(block, _ROTATED_ROWS)
         table_rows = _rows(pipeline.divide(block, len(cos) // _ROTATED_ROWS)[1], _ROTATED_ROWS)
-        tables = [_load(table.at[table_rows], _BY_HALF_HEAD) for table in inputs[:2]]
+        tables = [_load(table.at[table_rows], _BY_HALF_HEAD) for table in inputs[-2:]]
 
         @pl.loop(0, arrays[0].shape[1] // head_dim)
         def _(head: jax.Array) -> None:
             place = rows, pl.ds(head * head_dim, head_dim)
-            heads = [_load(x.at[place], _BY_HALF_HEAD) for x in inputs[2:]]
+            heads = [_load(x.at[place], _BY_HALF_HEAD) for x in inputs[:-2]]
             for output, x in zip(outputs, heads, strict=True):
                 output[place] = rotate(x, *tables).astype(output.dtype)
 
     outputs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
     blocks = len(arrays[0]) // _ROTATED_ROWS
-    return _launch(kernel, [cos, sin, *arrays], outputs, blocks, "rope_backward")
+    return _launch(kernel, [*arrays, cos, sin], outputs, blocks, "rope_backward")
 
 
 def _rows(index: jax.Array, count: int) -> Any:
@@ -125,11 +125,5 @@ def _load(ref: Ref, layout: Any = _BY_WARP) -> jax.Array:
 
 
 def _launch(kernel: Callable[..., None], inputs: Any, outputs: Any, blocks: int, name: str) -> Any:
-    return plgpu.kernel(
-        kernel,
-        out_type=(outputs,),
-        grid=(blocks,),
-        grid_names=("block",),
-        kernel_name=name,
-        compiler_params=pipeline.COMPILER_PARAMS,
-    )(inputs)[0]
+    grid = {"grid": (blocks,), "grid_names": ("block",)}
+    return pipeline.call(kernel, inputs, outputs, kernel_name=name, **grid)

@@ -16,6 +16,8 @@ def unsupported(query: jax.Array, key: jax.Array, spec: Spec) -> str | None:
         return f"it multiplies in bfloat16, not {query.dtype}"
     if query.shape[3] not in (64, 128, 256):
         return f"it takes head sizes of 64, 128 and 256, not {query.shape[3]}"
+    if jax.typeof(query).manual_axis_type.varying:
+        return "it cannot run within a shard_map that checks how values vary"
     if spec.dropout_rng is not None:
         return "it has no dropout"
     if spec.has_positions:

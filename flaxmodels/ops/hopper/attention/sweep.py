@@ -98,7 +98,7 @@ def sweep(
         own = [spans.at[row, strip + i] for i in range(tiling.strips)]
         start = functools.reduce(jnp.minimum, [span[0] for span in own])
         stop = functools.reduce(jnp.maximum, [span[1] for span in own], start)
-        return _Place(row, head, strip, start, stop, tile.steps_before)
+        return _Place(row, head, strip, index * tiling.strips, start, stop, tile.steps_before)
 
     def load(refs: Any, tile: Tile) -> jax.Array:
         (rows, columns, spans), _, rings, _ = refs
@@ -165,12 +165,18 @@ def sweep(
             pipeline.finish_reading()
             ring.release(tile.tiles_before)
         buffers = row_ring.acquire(tile.tiles_before)
-        exits = iter(buffers.values())
-        for name, result in body(arrays | buffers, fold).items():
-            if result.ndim == 1:
-                own_part(outputs[name])[...] = result
-            else:
-                pipeline.store(result, next(exits), own_part(outputs[name]))
+        results = body(arrays | buffers, fold)
+
+        # A strip that is redone is stored by the tile before, and by that alone.
+        @pl.when(strip >= at.first_new_strip)
+        def _() -> None:
+            exits = iter(buffers.values())
+            for name, result in results.items():
+                if result.ndim == 1:
+                    own_part(outputs[name])[...] = result
+                else:
+                    pipeline.store(result, next(exits), own_part(outputs[name]))
+
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         row_ring.release(tile.tiles_before)
         return repeats * (at.stop - at.start)
@@ -205,6 +211,7 @@ class _Place(NamedTuple):
     row: jax.Array
     head: jax.Array
     strip: jax.Array
+    first_new_strip: jax.Array
     start: jax.Array
     stop: jax.Array
     steps_before: jax.Array
