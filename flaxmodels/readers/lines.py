@@ -2,7 +2,7 @@
 
 import codecs
 import io
-import math
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -11,17 +11,17 @@ from typing import IO, Any
 import charset_normalizer
 
 from flaxmodels.errors import UserError
-from flaxmodels.io.paths import as_path
+from flaxmodels.io.paths import Location, as_path
+
+logger = logging.getLogger(__name__)
 
 _BLOCK_BYTES = 4 << 20
-# The encodings in order of preference, and how garbled a text may look in each. Bytes are seldom
-# valid UTF-8 by chance, UTF-16 and UTF-32 need their byte-order mark, and old code pages cannot be
-# told apart by a few accents, so only the most common one is offered.
-_MOST_CHAOS = {"utf_8": math.inf, "utf_16": math.inf, "utf_32": math.inf, "cp1252": 0.2}
+# Old code pages cannot be told apart by a few accents, so only the most common one is offered.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 
 
-def read_lines(path: str | os.PathLike[str], to_end: bool = False) -> Iterator[str]:
-    """Every line of a file, without its line end. `-` is standard input. See `decode_lines`."""
+def read_lines(path: Location, to_end: bool = False) -> Iterator[str]:
+    """Yields the lines of the file `path` as `decode_lines` does. `-` is standard input."""
     if os.fspath(path) == "-":
         yield from decode_lines(sys.stdin.buffer, "standard input", to_end)
         return
@@ -29,8 +29,8 @@ def read_lines(path: str | os.PathLike[str], to_end: bool = False) -> Iterator[s
         yield from decode_lines(file, os.fspath(path), to_end)
 
 
-def opened(path: str | os.PathLike[str]) -> IO[Any]:
-    """The file, open to read its bytes."""
+def opened(path: Location) -> IO[Any]:
+    """Opens the file `path` to read its bytes."""
     try:
         return as_path(path).open("rb")
     except OSError as error:
@@ -38,40 +38,40 @@ def opened(path: str | os.PathLike[str]) -> IO[Any]:
 
 
 def decode_lines(stream: IO[Any], name: str, to_end: bool = False) -> Iterator[str]:
-    """Every line of a binary stream, without LF, CRLF or CR. Errors call the stream `name`.
+    """Yields each line of a binary `stream`, without LF, CRLF or CR. Errors call it `name`.
 
     With `to_end` an empty line follows a final line end, so that joining them loses nothing.
     """
     block = _first_block(stream)
     encoding = _encoding(block, name)
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
-    lines_read = 0
-    unfinished: list[str] = []
-    for_first_block = "\ufeff"
-    while True:
-        try:
-            text = decoder.decode(block, final=not block).removeprefix(for_first_block)
-        except UnicodeDecodeError as error:
-            line = lines_read + error.object[: error.start].count(b"\n") + 1
-            raise UserError(
-                f"{name}, line {line}: not {encoding} like the rest. Save it as UTF-8."
-            ) from error
-        *lines, rest = text.split("\n")
-        if lines:
-            lines[0] = "".join([*unfinished, lines[0]])
-            unfinished.clear()
-        unfinished.append(rest)
-        yield from lines
-        if not block:
-            break
-        lines_read += len(lines)
-        block, for_first_block = stream.read(_BLOCK_BYTES), ""
-    if (last := "".join(unfinished)) or to_end:
-        yield last
+    number, line = 0, "\n"
+    binary: Any = _Rewound(block.removeprefix(codecs.BOM_UTF8), stream)
+    try:
+        for line in io.TextIOWrapper(binary, encoding):
+            number += 1
+            yield line.removesuffix("\n")
+    except UnicodeDecodeError as error:
+        number += error.object[: error.start].count(b"\n") + 1
+        raise UserError(f"{name}, line {number}: not {encoding} text. Save it as UTF-8.") from error
+    if to_end and line.endswith("\n"):
+        yield ""
+
+
+class _Rewound(io.BufferedIOBase):
+    """Reads a stream from its start again, though it may be a pipe, and leaves it open."""
+
+    def __init__(self, block: bytes, rest: IO[bytes]) -> None:
+        self._block, self._rest = io.BytesIO(block), rest
+
+    def readable(self) -> bool:
+        return True
+
+    def read1(self, size: int = -1) -> bytes:
+        return self._block.read(size) or self._rest.read(size)
 
 
 def _first_block(stream: IO[bytes]) -> bytes:
-    """The start of the stream, ending with a whole character: on an ASCII byte, 4-aligned."""
+    """Reads the start of the stream, up to a whole character: an ASCII byte, 4-aligned."""
     block = bytearray(stream.read(_BLOCK_BYTES))
     while block[-1:] >= b"\x80" and len(block) < 2 * _BLOCK_BYTES and (more := stream.read(4)):
         block += more
@@ -79,20 +79,17 @@ def _first_block(stream: IO[bytes]) -> bytes:
 
 
 def _encoding(block: bytes, name: str) -> str:
+    """Returns the library's choice, unless that would garble the text."""
     matches = charset_normalizer.from_bytes(
-        block, cp_isolation=list(_MOST_CHAOS), threshold=math.inf, preemptive_behaviour=False
+        block, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     )
-    chaos = {match.encoding: match.chaos for match in matches}
-    if b"\0" in block[:2] and "utf_32" not in chaos:  # UTF-16 without its mark passes for UTF-8.
-        chaos.clear()
-    for encoding, most in _MOST_CHAOS.items():
-        if encoding in chaos and chaos[encoding] <= most:
-            return "utf_8" if encoding == "cp1252" and _is_damaged_utf8(block) else encoding
-    raise UserError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-
-
-def _is_damaged_utf8(block: bytes) -> bool:
-    """Whether too many characters are valid UTF-8 to be chance: a code page would garble them."""
-    text = block.decode("utf-8", "ignore")
-    valid, stray = len(text) - len(text.encode("ascii", "ignore")), len(block) - len(text.encode())
-    return 10 * valid > stray
+    encoding = match.encoding if (match := matches.best()) is not None else "utf_8"
+    if b"\0" in block[:2] and encoding != "utf_32":  # UTF-16 without its mark passes for UTF-8.
+        raise UserError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+    if encoding == "cp1252":
+        text = block.decode("utf-8", "ignore")
+        # Damaged UTF-8 passes for Windows-1252, but has more valid characters than chance gives.
+        if 10 * (len(text) - len(text.encode("ascii", "ignore"))) > len(block) - len(text.encode()):
+            return "utf_8"
+        logger.warning(f"{name} is read as Windows-1252. If it is not, save it as UTF-8.")
+    return encoding

@@ -1,4 +1,5 @@
 import io
+import logging
 
 import pytest
 from hypothesis import given, settings
@@ -64,6 +65,14 @@ def test_cut_or_mixed_utf8_is_reported_and_not_garbled(last_line):
 def test_what_cannot_be_decoded_is_refused(data):
     with pytest.raises(UserError, match="Save it as UTF-8"):
         lines_of(data)
+
+
+def test_a_code_page_is_a_guess_and_is_reported_as_one(caplog, monkeypatch):
+    monkeypatch.setattr(readers.lines, "logger", logging.getLogger("test"))
+    lines_of("café".encode())
+    assert not caplog.text
+    lines_of("café".encode("cp1252"))
+    assert "notes.txt is read as Windows-1252" in caplog.text
 
 
 def test_a_missing_file_and_a_folder_are_named(tmp_path):
