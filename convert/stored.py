@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from flax import traverse_util
 
+from flaxmodels.axes import module_axes
 from flaxmodels.errors import UserError
 
 NO_HEAD = "none"
@@ -22,7 +23,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 Shardings = Mapping[str, jax.sharding.Sharding | None]
 
 
-class Survey(NamedTuple):
+class Mismatches(NamedTuple):
     """How stored weights differ from a tree. Each sentence names a tensor."""
 
     unknown: list[str]
@@ -37,7 +38,7 @@ class Matrix(NamedTuple):
 
 
 class StoredWeights(Protocol):
-    def survey(self, head: str, shapes: Shapes) -> Survey:
+    def mismatches(self, head: str, shapes: Shapes) -> Mismatches:
         """Compares the weights with the whole tree of the model that was saved."""
 
     def read(
@@ -59,9 +60,9 @@ def largest_first(paths: Iterable[str], shapes: Shapes) -> list[str]:
 
 
 def input_axes(path: str, shape: tuple[int, ...]) -> slice:
-    """The axes that a kernel or an embedding sums over. Only the attention's output has two."""
+    """Returns the axes that a kernel or an embedding sums over."""
     first = len(shape) - 1 if path.endswith("/embedding") else int("/layers/" in path)
-    return slice(first, first + (2 if path.endswith("o_proj/kernel") else 1))
+    return slice(first, first + max(len(module_axes(path.split("/"), shape).inputs), 1))
 
 
 def flatten(tree: Mapping[str, Any], head: str) -> dict[str, Any]:
@@ -73,11 +74,11 @@ def unflatten(flat: Mapping[str, Any], head: str) -> dict[str, Any]:
     return tree["model"] if head == NO_HEAD else tree
 
 
-def survey_tree(found: Mapping[str, Any], shapes: Shapes) -> Survey:
+def tree_mismatches(found: Mapping[str, Any], shapes: Shapes) -> Mismatches:
     """Compares a flat tree of our own with the shapes that it should have."""
     unknown = [f"{path} is unknown" for path in found if path not in shapes]
     faults = {path: faults_of(path, shape, found.get(path)) for path, shape in shapes.items()}
-    return Survey(unknown, faults)
+    return Mismatches(unknown, faults)
 
 
 def faults_of(name: str, expected: tuple[int, ...], found: Any) -> list[str]:

@@ -8,6 +8,7 @@ import jax
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from flaxmodels.axes import weight_axes
 from flaxmodels.errors import UserError
 
 MESH_AXES = ("replica", "fsdp", "tensor")
@@ -19,37 +20,23 @@ LogicalAxes = Sequence[str | None]
 # A logical axis that is not listed, such as "layers", "time" or "head_dim", is never split.
 RULES: dict[str, tuple[str, ...]] = {
     "batch": ("replica", "fsdp"),
-    "embed": ("fsdp",),
-    "heads": ("tensor",),
-    "mlp": ("tensor",),
-    "vocab": ("tensor",),
-}
-
-# The last axes of each weight, by the end of its path. Other weights are small, and stay whole.
-WEIGHT_AXES: dict[tuple[str, str], LogicalAxes] = {
-    ("embed_tokens", "embedding"): ("vocab", "embed"),
-    ("decoder", "embedding"): ("vocab", "embed"),
-    ("q_proj", "kernel"): ("embed", "heads", "head_dim"),
-    ("k_proj", "kernel"): ("embed", "heads", "head_dim"),
-    ("v_proj", "kernel"): ("embed", "heads", "head_dim"),
-    ("o_proj", "kernel"): ("heads", "head_dim", "embed"),
-    ("gate_proj", "kernel"): ("embed", "mlp"),
-    ("up_proj", "kernel"): ("embed", "mlp"),
-    ("down_proj", "kernel"): ("mlp", "embed"),
-    ("linear1", "kernel"): ("embed", "mlp"),
-    ("linear2", "kernel"): ("mlp", "embed"),
+    **dict.fromkeys(["embed", "features"], ("fsdp",)),
+    **dict.fromkeys(["heads", "kv_heads", "mlp", "head_mlp", "vocab"], ("tensor",)),
 }
 
 
 def partition_spec(
     axes: LogicalAxes, shape: Sequence[int], mesh: Mesh | AbstractMesh
 ) -> PartitionSpec:
-    """Splits each logical axis over its mesh axes, or keeps it whole if they do not divide it."""
-    splittable = set(mesh.axis_names) - set(mesh.manual_axes)
+    """Splits each logical axis over its mesh axes, if they divide it and are not yet taken."""
+    free = set(mesh.axis_names) - set(mesh.manual_axes)
 
     def mesh_axes(axis: str | None, size: int) -> tuple[str, ...] | None:
-        names = tuple(name for name in RULES.get(axis or "", ()) if name in splittable)
-        return names if names and size % math.prod(mesh.shape[n] for n in names) == 0 else None
+        names = tuple(name for name in RULES.get(axis or "", ()) if name in free)
+        if not names or size % math.prod(mesh.shape[name] for name in names):
+            return None
+        free.difference_update(names)
+        return names
 
     return PartitionSpec(*map(mesh_axes, axes, shape))
 
@@ -63,38 +50,35 @@ def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
 
 
 def path_names(path: Sequence[Any]) -> tuple[str, ...]:
-    """A key path of `jax.tree.map_with_path`, as plain names."""
+    """Returns a key path of `jax.tree.map_with_path`, as plain names."""
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
 def param_shardings(tree: Any, mesh: Mesh | AbstractMesh) -> Any:
-    """A sharding for each array of a parameter tree, or of a state that holds such trees."""
+    """Returns a sharding for each array of a parameter tree, or of a state that holds such trees.
+
+    A large array whose module is not in `axes.WEIGHT_AXES` is refused.
+    """
 
     def sharding(path: Sequence[Any], array: Any) -> NamedSharding:
-        axes = _weight_axes(path_names(path))
-        stacked = [None] * (len(array.shape) - len(axes))
-        return NamedSharding(mesh, partition_spec([*stacked, *axes], array.shape, mesh))
+        names = path_names(path)
+        axes = weight_axes(names, array.shape)
+        # Gathering a vector would cost more than holding it does.
+        is_vector = names[-1:] in (("bias",), ("scale",))
+        return NamedSharding(mesh, partition_spec(() if is_vector else axes, array.shape, mesh))
 
     return jax.tree.map_with_path(sharding, tree)
 
 
-def _weight_axes(names: tuple[str, ...]) -> LogicalAxes:
-    """A quantized matrix keeps its inputs before its outputs, and splits each as it was."""
-    if not (whole := WEIGHT_AXES.get(names[-3:-1])):  # type: ignore[arg-type]
-        return WEIGHT_AXES.get(names[-2:], ())  # type: ignore[arg-type]
-    inputs, outputs = [axis for axis in whole if axis in RULES][:: -1 if "vocab" in whole else 1]
-    return {"values": (inputs, None, outputs), "scales": (inputs, outputs)}.get(names[-1], ())
-
-
 def batch_shards(mesh: Mesh | AbstractMesh) -> int:
-    """Into how many parts the mesh splits a batch."""
+    """Returns into how many parts the mesh splits a batch."""
     return math.prod(mesh.shape[name] for name in RULES["batch"])
 
 
 def mesh_shape(
     devices: int, slices: int, platform: str, *, replica: int = -1, fsdp: int = -1, tensor: int = -1
 ) -> tuple[int, int, int]:
-    """The sizes of (replica, fsdp, tensor), with each -1 chosen so that all devices are used."""
+    """Returns the sizes of (replica, fsdp, tensor), with each -1 chosen to use all devices."""
     asked = f"replica={replica}, fsdp={fsdp}, tensor={tensor}"
     if tensor == -1:
         tensor = 1 if -1 in (replica, fsdp) else max(devices // max(replica * fsdp, 1), 1)
@@ -119,7 +103,14 @@ def mesh_shape(
 def make_mesh(
     *, replica: int = -1, fsdp: int = -1, tensor: int = -1, devices: Sequence[Any] | None = None
 ) -> Mesh:
-    """A (replica, fsdp, tensor) mesh over all devices, with the replica axis across slices."""
+    """Returns a (replica, fsdp, tensor) mesh, with the replica axis across slices.
+
+    Args:
+        replica: how many copies of the weights there are. Any axis of -1 is chosen.
+        fsdp: over how many devices each copy is split, to be gathered for use.
+        tensor: over how many devices the heads, the MLP and the vocabulary are split.
+        devices: by default all of them.
+    """
     devices = jax.devices() if devices is None else devices
     slices = len({getattr(device, "slice_index", 0) for device in devices})
     replica, fsdp, tensor = mesh_shape(

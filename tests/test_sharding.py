@@ -1,9 +1,11 @@
 import dataclasses
 
+import jax
 import pytest
 
+from flaxmodels.axes import WEIGHT_AXES, Axes
 from flaxmodels.errors import UserError
-from flaxmodels.sharding import make_mesh, mesh_shape
+from flaxmodels.sharding import make_mesh, mesh_shape, param_shardings
 
 
 @pytest.mark.parametrize(
@@ -45,3 +47,31 @@ def test_only_the_replica_axis_crosses_slices():
     mesh = make_mesh(fsdp=2, tensor=2, devices=[Device(n, n % 2) for n in range(16)])
     slices = [{device.slice_index for device in replica.flat} for replica in mesh.devices]
     assert slices == [{0}, {0}, {1}, {1}]
+
+
+def spec_of(module, name, *shape):
+    tree = {"layers": {module: {name: jax.ShapeDtypeStruct(shape, "float32")}}}
+    (sharding,) = jax.tree.leaves(param_shardings(tree, make_mesh(fsdp=4, tensor=2)))
+    return tuple(sharding.spec) + (None,) * (len(shape) - len(sharding.spec))
+
+
+@pytest.mark.parametrize(
+    ("weight", "spec"),
+    [
+        (("k_proj", "kernel", 3, 8, 2, 4), (None, "fsdp", "tensor", None)),
+        (("o_proj", "kernel", 3, 2, 4, 8), (None, "tensor", None, "fsdp")),
+        (("decoder", "embedding", 6, 8), ("tensor", "fsdp")),
+        (("dense", "kernel", 8, 8), ("fsdp", None)),
+        (("mlp_norm", "scale", 4096, 4096), (None, None)),
+        (("router", "kernel", 3, 8, 4), (None, None, None)),
+    ],
+)
+def test_a_weight_is_split_by_its_axes(weight, spec):
+    assert spec_of(*weight) == spec
+
+
+def test_a_large_weight_needs_an_entry(monkeypatch):
+    with pytest.raises(UserError, match=r"layers/mixer/kernel .* flaxmodels\.axes\.WEIGHT_AXES"):
+        spec_of("mixer", "kernel", 4, 1024, 1024)
+    monkeypatch.setitem(WEIGHT_AXES, "mixer", Axes(("embed",), ("mlp",)))
+    assert spec_of("mixer", "kernel", 4, 1024, 1024) == (None, "fsdp", "tensor")

@@ -7,17 +7,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from flaxmodels.axes import module_axes
 from flaxmodels.configs.run import OptimizerConfig
 from flaxmodels.sharding import path_names
 
 # With updates of AdamW's typical size, Muon shares its learning rate and weight decay.
 _MUON_UPDATE_RMS = 0.2
-# How many of a kernel's last axes are (inputs, outputs). An axis before them counts layers.
-_KERNEL_AXES = {"q_proj": (1, 2), "k_proj": (1, 2), "v_proj": (1, 2), "o_proj": (2, 1)}
 
 
 def learning_rate(config: OptimizerConfig, steps: int, step: jax.Array) -> jax.Array:
-    """The rate for the update that follows `step` others. None of the `steps` updates gets 0."""
+    """Returns the rate for the update after `step` others. None of the `steps` updates gets 0."""
     warmup_steps = config.warmup_steps or math.ceil(round(config.warmup_share * steps, 6))
     warmup = (step + 1) / max(warmup_steps, 1)
     decay_steps = config.decay_share * steps
@@ -49,13 +48,13 @@ def update_direction(config: OptimizerConfig) -> optax.GradientTransformation:
 
 
 def muon_matrices(params: Any) -> Any:
-    """How Muon sees each hidden kernel as one matrix a layer. The rest, None, go to AdamW."""
+    """Tells Muon how to see each hidden kernel as one matrix a layer. None goes to AdamW."""
 
     def numbers(path: Any, leaf: Any) -> optax.contrib.MuonDimensionNumbers | None:
         module, name = path_names(path)[-2:]
         if name != "kernel" or module == "classifier":
             return None
-        inputs, outputs = _KERNEL_AXES.get(module, (1, 1))
+        inputs, outputs = map(len, module_axes(path_names(path), leaf.shape))
         axes = tuple(range(-inputs - outputs, 0))
         return optax.contrib.MuonDimensionNumbers(axes[:inputs], axes[inputs:])
 

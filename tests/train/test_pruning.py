@@ -148,7 +148,7 @@ def test_halving_the_head_size_keeps_the_scores_of_the_remaining_pairs(family, s
 def test_the_ranking_is_that_of_hooks_in_transformers():
     torch = pytest.importorskip("torch")
     reference = tiny_torch_model("llama", "causal-lm", num_attention_heads=8, head_dim=4)
-    seen = {"hidden": [], "heads": [], "mlp": []}
+    seen = {"embed": [], "heads": [], "mlp": []}
     for layer in reference.model.layers:
         watched = layer.self_attn.q_proj, layer.self_attn.o_proj, layer.mlp.down_proj
         for found, module in zip(seen.values(), watched, strict=True):

@@ -5,28 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from flaxmodels.axes import weight_axes
 from flaxmodels.configs import ModelConfig
+from flaxmodels.errors import UserError
 from flaxmodels.models import Model
 from flaxmodels.models.heads import VocabularyHead
 from flaxmodels.train.pruning.importance import Kept
-
-# The kind of unit along each axis of a module's matrix. A bias has the last of these axes, and
-# `rope` and `value` are the channels within a head.
-_AXES: dict[str, tuple[str | None, ...]] = {
-    "embed_tokens": (None, "hidden"),
-    "q_proj": ("hidden", "heads", "rope"),
-    "k_proj": ("hidden", "groups", "rope"),
-    "v_proj": ("hidden", "groups", "value"),
-    "o_proj": ("heads", "value", "hidden"),
-    "gate_proj": ("hidden", "mlp"),
-    "up_proj": ("hidden", "mlp"),
-    "down_proj": ("mlp", "hidden"),
-    "linear1": ("hidden", "head_mlp"),
-    "linear2": ("head_mlp", "features"),
-    "dense": ("hidden", "features"),
-    "decoder": (None, "features"),
-    "classifier": ("features", None),
-}
 
 
 @dataclasses.dataclass
@@ -51,12 +35,14 @@ class Cutter:
         return self._cut(path, weight, 0)
 
     def _cut(self, path: Sequence[str], weight: np.ndarray, layer: int) -> np.ndarray:
-        dtype = weight.dtype
-        for axis, kind in enumerate(_axes(path, weight.ndim)):
+        dtype, axes = weight.dtype, weight_axes(path, weight.shape)
+        if weight.ndim > 1 and not any(axes):
+            raise UserError(f"To prune {'/'.join(path)}, add it to flaxmodels.axes.WEIGHT_AXES.")
+        for axis, kind in enumerate(axes):
             if kind in self.kept:
                 kept = self.kept[kind]
                 weight = weight.take(kept[layer if len(kept) > 1 else 0], axis)
-            elif kind and self.target.head_dim < weight.shape[axis]:
+            elif kind in ("rotary", "head_dim") and self.target.head_dim < weight.shape[axis]:
                 weight = self._with_smaller_head(weight, axis, kind)
         if (factor := self._factor(path)) != 1:
             offset = self.target.norm_scale_offset if path[-1] == "scale" else 0
@@ -65,7 +51,7 @@ class Cutter:
 
     def _with_smaller_head(self, weight: np.ndarray, axis: int, kind: str) -> np.ndarray:
         size = weight.shape[axis]
-        if kind == "rope":
+        if kind == "rotary":
             # Pair i of the smaller head turns as fast as pair i × stride did, in both its halves.
             return weight.take(np.arange(0, size, size // self.target.head_dim), axis)
         projected = np.tensordot(weight.astype(np.float32), self.projection, (axis, 0))
@@ -101,12 +87,3 @@ class Cutter:
 
 def orthogonal_projection(size: int, smaller: int, rng: np.random.Generator) -> np.ndarray:
     return np.linalg.qr(rng.standard_normal((size, smaller)))[0].astype(np.float32)
-
-
-def _axes(path: Sequence[str], rank: int) -> Sequence[str | None]:
-    *_, module, name = path
-    if module in ("q_norm", "k_norm"):
-        return ("rope",)
-    if module.endswith("norm"):
-        return ("features" if path[0] == "head" else "hidden",)
-    return (None,) if (module, name) == ("decoder", "bias") else _AXES[module][-rank:]

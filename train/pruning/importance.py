@@ -23,14 +23,14 @@ from flaxmodels.models.heads import TaskModel, VocabularyHead
 from flaxmodels.train.data.rows import Row
 from flaxmodels.train.pruning.target import heads_per_group
 
-# By kind of unit: `hidden` [L, D], `heads` [L, N, H] and `mlp` [L, F]. With a head that has
+# By the name of an axis: `embed` [L, D], `heads` [L, N, H] and `mlp` [L, F]. With a head that has
 # weights, also its `features` [1, D], which the last projection reads, and any `head_mlp` [1, P].
 Scores = dict[str, np.ndarray]
-# By kind of unit: the indices to keep, in order. [L, kept], or [1, kept] for all layers at once.
+# By the name of an axis: the indices to keep, in order. [L, kept], or [1, kept] for all layers at once.
 Kept = dict[str, np.ndarray]
 
 # The modules whose inputs are watched.
-_WATCHED = {"attention": "hidden", "o_proj": "heads", "down_proj": "mlp", "linear2": "head_mlp"}
+_WATCHED = {"attention": "embed", "o_proj": "heads", "down_proj": "mlp", "linear2": "head_mlp"}
 _SOWN = "intermediates"
 
 
@@ -54,10 +54,12 @@ def random_scores(loaded: LoadedModel, rng: np.random.Generator) -> Scores:
 
 def best_units(scores: Scores, model: Model, target: ModelConfig) -> Kept:
     """Hidden channels are scored by their sum over the layers, and heads over their channels."""
-    hidden = _best(scores["hidden"].sum(axis=0, keepdims=True), target.hidden_size)
-    kept = {"hidden": hidden, "features": hidden}
+    hidden = _best(scores["embed"].sum(axis=0, keepdims=True), target.hidden_size)
+    kept = {"embed": hidden, "features": hidden}
     kept["mlp"] = _best(scores["mlp"], target.intermediate_size)
-    kept["groups"], kept["heads"] = _best_heads(scores["heads"].sum(axis=-1), model.config, target)
+    kept["kv_heads"], kept["heads"] = _best_heads(
+        scores["heads"].sum(axis=-1), model.config, target
+    )
     # A tied table's columns are the hidden channels, whatever the head makes of them.
     is_tied = isinstance(model, VocabularyHead) and target.tie_word_embeddings
     if "features" in scores and not is_tied:
