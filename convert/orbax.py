@@ -15,14 +15,14 @@ from etils import epath
 from flaxmodels.convert.copying import InMemory, gather
 from flaxmodels.convert.stored import (
     Matrix,
+    Mismatches,
     Shapes,
     Shardings,
-    Survey,
     check_fits,
     flatten,
     input_axes,
     largest_first,
-    survey_tree,
+    tree_mismatches,
     unflatten,
 )
 from flaxmodels.errors import UserError
@@ -38,8 +38,8 @@ class OrbaxWeights:
             self.tree = dict(self._handler.metadata(self._path).tree)
             flatten(self.tree, "")  # Refuses keys that are not names.
 
-    def survey(self, head: str, shapes: Shapes) -> Survey:
-        return survey_tree(flatten(self.tree, head), shapes)
+    def mismatches(self, head: str, shapes: Shapes) -> Mismatches:
+        return tree_mismatches(flatten(self.tree, head), shapes)
 
     def read(
         self, head: str, shapes: Shapes, wanted: Shardings, dtype: str | None

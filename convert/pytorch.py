@@ -16,9 +16,9 @@ from flaxmodels.convert.names import NameTable
 from flaxmodels.convert.stored import (
     NO_HEAD,
     Matrix,
+    Mismatches,
     Shapes,
     Shardings,
-    Survey,
     faults_of,
     input_axes,
     largest_first,
@@ -105,7 +105,7 @@ class PyTorchWeights:
         self._embedding = f"{table.trunk['embed_tokens']}.weight"
         self._decoder = f"{table.heads['decoder']}.weight"
 
-    def survey(self, head: str, shapes: Shapes) -> Survey:
+    def mismatches(self, head: str, shapes: Shapes) -> Mismatches:
         rules, tensors = _rules(self._table, head, shapes), self._retied(head, shapes)
         known = {name for rule in rules.values() for name in rule.names}
         unknown = [f"{self._stored_names[key]} is unknown" for key in tensors if key not in known]
@@ -121,7 +121,7 @@ class PyTorchWeights:
             ]
             for path, rule in rules.items()
         }
-        return Survey(unknown, faults)
+        return Mismatches(unknown, faults)
 
     def read(
         self, head: str, shapes: Shapes, wanted: Shardings, dtype: str | None

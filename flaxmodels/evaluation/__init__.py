@@ -14,15 +14,16 @@ from flaxmodels.convert.stored import DTYPES
 from flaxmodels.errors import UserError, check_choice
 from flaxmodels.evaluation import provenance
 from flaxmodels.evaluation.classification import Classification
-from flaxmodels.evaluation.language_modelling import MaskedLoss, Perplexity
+from flaxmodels.evaluation.language_modeling import MaskedLoss, Perplexity
 from flaxmodels.evaluation.ner import NamedEntities
 from flaxmodels.evaluation.qa import QuestionAnswering
 from flaxmodels.evaluation.retrieval import Retrieval
 from flaxmodels.evaluation.similarity import Similarity
-from flaxmodels.evaluation.task import Data, Task, loaded, opened
+from flaxmodels.evaluation.task import Task, loaded, opened
 from flaxmodels.loading import LoadedModel
-from flaxmodels.loading.loader import Source
+from flaxmodels.loading.loader import ModelSource
 from flaxmodels.quantization.quantized import SCHEMES
+from flaxmodels.readers import DataSource
 
 __all__ = ["evaluate"]
 
@@ -41,13 +42,13 @@ PRECISIONS: dict[str, dict[str, Any]] = {
     **{scheme: {"quantize": scheme} for scheme in SCHEMES},
 }
 
-Candidate = Source | LoadedModel
+Candidate = ModelSource | LoadedModel
 
 
 def evaluate(
     model: Candidate | Sequence[Candidate],
     task: str,
-    data: Data,
+    data: DataSource,
     *,
     compare: Sequence[str] = (),
     batch_tokens: int | None = None,
@@ -77,7 +78,7 @@ def evaluate(
 def results(
     models: Sequence[Candidate],
     task: str,
-    data: Data,
+    data: DataSource,
     compare: Sequence[str] = (),
     batch_tokens: int | None = None,
     progress: bool | None = None,
@@ -93,7 +94,7 @@ def results(
     if not models:
         raise UserError("The list of models is empty.")
     task_options = _take_options(task, options)
-    scorer: Task = TASKS[task](data, **task_options)  # type: ignore[call-arg]
+    scorer = TASKS[task](data, **task_options)
     paths = [data] if isinstance(data, str | os.PathLike) else data
     about_data = {
         "data": ", ".join(os.fspath(path) for path in paths),

@@ -18,12 +18,12 @@ from lm_eval.models import utils as model_utils
 
 from flaxmodels.errors import UserError
 from flaxmodels.evaluation import provenance
-from flaxmodels.evaluation.language_modelling import Perplexity
+from flaxmodels.evaluation.language_modeling import Perplexity
 from flaxmodels.evaluation.log_probs import LogProbs, Probe
 from flaxmodels.evaluation.task import loaded
 from flaxmodels.generation import complete
 from flaxmodels.loading import LoadedModel
-from flaxmodels.loading.loader import Source
+from flaxmodels.loading.loader import ModelSource
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class LanguageModel(TemplateLM):
 
     def __init__(
         self,
-        pretrained: Source | LoadedModel,
+        pretrained: ModelSource | LoadedModel,
         *,
         max_length: int | None = None,
         batch_tokens: int | None = None,
@@ -59,7 +59,7 @@ class LanguageModel(TemplateLM):
         Perplexity.check(self.model)
         self._name, self._seed = provenance.model_name(pretrained), seed
         self._scorer = LogProbs(self.model, batch_tokens)
-        self.tokenizer, self.max_length = self._scorer.tokenizer, self._scorer.window(max_length)
+        self.tokenizer, self.max_length = self._scorer.tokenizer, self._scorer.limit(max_length)
 
     @property
     def eot_token_id(self) -> int:

@@ -15,7 +15,7 @@ from flaxmodels.loading.loaded_model import to_host
 from flaxmodels.models import Model
 from flaxmodels.ops.device import target_device
 from flaxmodels.pipelines.base import Pipeline, encode
-from flaxmodels.pipelines.packing import Batch, pack
+from flaxmodels.pipelines.packing import PackedBatch, pack
 from flaxmodels.pipelines.running import overlapped
 
 # Positions whose logits a device holds at once: enough to repay reading the output projection.
@@ -30,7 +30,7 @@ class Probe(NamedTuple):
     targets: np.ndarray
 
 
-class Answer(NamedTuple):
+class TargetScores(NamedTuple):
     """For each target: its log-probability, and whether no token is likelier."""
 
     log_probs: np.ndarray
@@ -40,25 +40,23 @@ class Answer(NamedTuple):
 class LogProbs(Pipeline):
     """Answers probes with a masked or a causal language model."""
 
-    def window(self, asked: int | None, default: int | None = None) -> int:
-        """The most tokens in a probe, if the model can take what is asked."""
-        return self._limit(asked, default)
-
-    def __call__(self, probes: Sequence[Probe], progress: bool | None = None) -> list[Answer]:
+    def __call__(self, probes: Sequence[Probe], progress: bool | None = None) -> list[TargetScores]:
         """An answer for each probe, in order."""
         for probe in probes:
             self._check_known(max(probe.input_ids.max(), probe.targets.max(initial=0)), "A text")
         rows: list[Any] = [probe.input_ids for probe in probes]
         batches = pack(rows, self.batch_tokens, self._shards)
         launch = functools.partial(self._launch, probes=probes)
-        answers: dict[int, Answer] = {}
+        answers: dict[int, TargetScores] = {}
         with progress_bar(len(probes), progress) as advance:
             for batch, _, found in overlapped(self.model, launch, ((b, None) for b in batches)):
                 answers.update(zip((at.text for at in batch.places), found, strict=True))
                 advance(len(batch.places))
         return [answers[index] for index in range(len(probes))]
 
-    def _launch(self, batch: Batch, probes: Sequence[Probe]) -> Callable[[], list[Answer]]:
+    def _launch(
+        self, batch: PackedBatch, probes: Sequence[Probe]
+    ) -> Callable[[], list[TargetScores]]:
         """Each device lists the targets in its own rows, so that no hidden state has to travel."""
         rows, length = batch.input_ids.shape
         rows_each, counts = rows // self._shards, [0] * self._shards
@@ -78,9 +76,9 @@ class LogProbs(Pipeline):
         inputs = batch.input_ids, batch.segment_ids, positions, targets, -(-max(counts) // chunk)
         results = _answer(self.model.model, chunk, self.model.params, *inputs)
 
-        def wait() -> list[Answer]:
+        def wait() -> list[TargetScores]:
             log_probs, is_top = map(to_host, results)
-            return [Answer(log_probs[span], is_top[span]) for span in spans.values()]
+            return [TargetScores(log_probs[span], is_top[span]) for span in spans.values()]
 
         return wait
 
@@ -96,7 +94,7 @@ def _answer(
     targets: jax.Array,
     chunks: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """An `Answer`'s fields [shards, room], filled in for the first `chunks` chunks."""
+    """An `TargetScores`'s fields [shards, room], filled in for the first `chunks` chunks."""
     hidden = encode(model, params, input_ids, segment_ids)
     hidden = hidden.reshape(len(positions), -1, hidden.shape[-1])
 

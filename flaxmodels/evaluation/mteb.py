@@ -15,7 +15,7 @@ from flaxmodels.evaluation import provenance
 from flaxmodels.evaluation.task import loaded
 from flaxmodels.evaluation.vectors import Embedder
 from flaxmodels.loading import LoadedModel
-from flaxmodels.loading.loader import Source
+from flaxmodels.loading.loader import ModelSource
 
 
 class Encoder(AbsEncoder):
@@ -33,7 +33,7 @@ class Encoder(AbsEncoder):
 
     def __init__(
         self,
-        model: Source | LoadedModel,
+        model: ModelSource | LoadedModel,
         *,
         prompts: Mapping[str, str] | None = None,
         max_length: int | None = None,

@@ -1,40 +1,29 @@
 """Entity F1, as CoNLL scores it: an entity counts if its kind and both its ends are right."""
 
+import dataclasses
 import logging
-from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from flaxmodels import readers
 from flaxmodels.errors import UserError
-from flaxmodels.evaluation.classification import f1
-from flaxmodels.evaluation.task import Data, Scores, Task
+from flaxmodels.evaluation.metrics import Tags, entity_metrics
+from flaxmodels.evaluation.task import RecordTask, Scores
 from flaxmodels.loading import LoadedModel
 from flaxmodels.models.host_inputs import max_length as model_limit
 from flaxmodels.pipelines import TokenClassificationPipeline
 from flaxmodels.targets.classes import Classes
-from flaxmodels.targets.windows import settled_stride
+from flaxmodels.targets.windows import resolved_stride
 from flaxmodels.targets.words import OUTSIDE, entities, first_tokens
-
-Tags = Sequence[str]
 
 logger = logging.getLogger(__name__)
 
 
-class NamedEntities(Task):
+@dataclasses.dataclass(kw_only=True)
+class NamedEntities(RecordTask):
     head = "token-classification"
-
-    def __init__(
-        self,
-        data: Data,
-        *,
-        split: str | None = None,
-        columns: Mapping[str, str] | None = None,
-        max_length: int | None = None,
-        stride: int | None = None,
-    ) -> None:
-        self.read(readers.read_tagged, data, split, columns)
-        self.max_length, self.stride = max_length, stride
+    reader = readers.read_tagged
+    stride: int | None = None
 
     def predict(
         self, model: LoadedModel, batch_tokens: int | None = None, progress: bool | None = None
@@ -62,7 +51,7 @@ class NamedEntities(Task):
         return Scores(
             entity_metrics(self.predict(model, batch_tokens, progress), wanted),
             {"sentences": len(wanted), "entities": sum(len(entities(tags)) for tags in wanted)},
-            {"max_length": limit, "stride": settled_stride(self.stride, limit)},
+            {"max_length": limit, "stride": resolved_stride(self.stride, limit)},
         )
 
     def _wanted(self, classes: Classes) -> list[Tags]:
@@ -83,19 +72,3 @@ class NamedEntities(Task):
             for tag, place in places.items()
         }
         return [[names[tag] for tag in record.tags] for record in self.records]
-
-
-def entity_metrics(found: Iterable[Tags], wanted: Iterable[Tags]) -> dict[str, float]:
-    """Over all entities of all sentences, as seqeval's defaults give them. Accuracy is by word."""
-    hits = claimed = present = right = words = 0
-    for ours, theirs in zip(found, wanted, strict=True):
-        own, true = set(entities(ours)), set(entities(theirs))
-        hits, claimed, present = hits + len(own & true), claimed + len(own), present + len(true)
-        right += sum(a == b for a, b in zip(ours, theirs, strict=True))
-        words += len(theirs)
-    return {
-        "f1": float(f1(hits, claimed + present)),
-        "precision": hits / max(claimed, 1),
-        "recall": hits / max(present, 1),
-        "accuracy": right / max(words, 1),
-    }

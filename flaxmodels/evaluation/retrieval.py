@@ -8,7 +8,6 @@ import collections
 import dataclasses
 import itertools
 import logging
-import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -17,35 +16,29 @@ import numpy as np
 
 from flaxmodels import readers
 from flaxmodels.errors import UserError
-from flaxmodels.evaluation.task import Data, Scores, Task, with_split
+from flaxmodels.evaluation.metrics import ranking_metrics
+from flaxmodels.evaluation.task import Scores, Task, with_split
 from flaxmodels.evaluation.vectors import Embedder
 from flaxmodels.loading import LoadedModel
 
 logger = logging.getLogger(__name__)
 
-Qrels = Mapping[str, Mapping[str, int]]
-
 # Documents are ranked in blocks that make at most so many comparisons.
 _COMPARISONS, _LARGEST_BLOCK = 2**24, 1024
 
 
+@dataclasses.dataclass(kw_only=True)
 class Retrieval(Task):
-    def __init__(
-        self,
-        data: Data,
-        *,
-        split: str | None = None,
-        max_length: int | None = None,
-        prompt_name: str | None = None,
-        prompt: str | None = None,
-        document_prompt: str | None = None,
-    ) -> None:
-        if not isinstance(folder := with_split(data, split), str | os.PathLike):
+    prompt_name: str | None = None
+    prompt: str | None = None
+    document_prompt: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(folder := with_split(self.data, self.split), str | os.PathLike):
             raise UserError("retrieval takes one BEIR folder, not a list.")
         self.beir = beir = readers.read_beir(folder)
-        self.files, self.max_length = beir.files, max_length
-        self.prompt_name = prompt_name or ("query" if prompt is None else None)
-        self.prompt, self.document_prompt = prompt, document_prompt
+        self.files, self.records = beir.files, ()
+        self.prompt_name = self.prompt_name or ("query" if self.prompt is None else None)
 
         wanted = {doc for row in beir.qrels.values() for doc, gain in row.items() if gain > 0}
         self.documents = 0
@@ -60,7 +53,9 @@ class Retrieval(Task):
             if query and query.strip() == document.text.strip():
                 self.queries_in_corpus.add(document.id)
         if not self.relevant:
-            raise UserError(f"No document that the qrels call relevant is in the corpus of {data}.")
+            raise UserError(
+                f"No document that the qrels call relevant is in the corpus of {self.data}."
+            )
         if missing := sorted(wanted - self.relevant.keys()):
             logger.warning(
                 f"The corpus lacks {len(missing)} relevant documents, such as {missing[0]!r}. "
@@ -106,16 +101,16 @@ class Retrieval(Task):
         total = self.documents - len(self.relevant) + len(texts)
         vectors = embedder.vectors(_Counted(stream(), total), document_prompt, progress)
         by_text = dict(zip(texts, vectors, strict=False))
-        judgements = [
-            _Judgement(query, document, self.relevant[document])
+        judgments = [
+            _Judgment(query, document, self.relevant[document])
             for query, row in self.beir.qrels.items()
             for document, gain in row.items()
             if gain > 0 and document in self.relevant
         ]
-        tally = _Tally(embedder, judgements, by_query, by_text, self.queries_in_corpus)
+        tally = _Tally(embedder, judgments, by_query, by_text, self.queries_in_corpus)
         tally.count(_Candidate(waiting.popleft(), vector, None) for vector in vectors)
         tally.count(_Candidate(id, by_text[text], text) for text in texts for id in copies[text])
-        return {each[:2]: int(n) + 1 for each, n in zip(judgements, tally.ahead, strict=True)}
+        return {each[:2]: int(n) + 1 for each, n in zip(judgments, tally.ahead, strict=True)}
 
 
 @dataclasses.dataclass
@@ -132,7 +127,7 @@ class _Counted:
         return self.total
 
 
-class _Judgement(NamedTuple):
+class _Judgment(NamedTuple):
     query: str
     document: str
     text: str
@@ -145,28 +140,28 @@ class _Candidate(NamedTuple):
 
 
 class _Tally:
-    """For each judgement, how many documents come `ahead` of its own for its query."""
+    """For each judgment, how many documents come `ahead` of its own for its query."""
 
     def __init__(
         self,
         embedder: Embedder,
-        judgements: Sequence[_Judgement],
+        judgments: Sequence[_Judgment],
         by_query: Mapping[str, np.ndarray],
         by_text: Mapping[str, np.ndarray],
         queries_in_corpus: set[str],
     ) -> None:
-        self._embedder, self._judgements = embedder, judgements
+        self._embedder, self._judgments = embedder, judgments
         self._queries = np.stack(list(by_query.values()))
         rows = {query: row for row, query in enumerate(by_query)}
-        self._rows = np.array([rows[each.query] for each in judgements])
-        own = [embedder.paired(by_query[each.query], by_text[each.text]) for each in judgements]
+        self._rows = np.array([rows[each.query] for each in judgments])
+        own = [embedder.paired(by_query[each.query], by_text[each.text]) for each in judgments]
         self._own = np.array(own)[:, None]
-        relevant = {each.query for each in judgements if each.query == each.document}
+        relevant = {each.query for each in judgments if each.query == each.document}
         self._own_rows = {query: rows[query] for query in queries_in_corpus - relevant}
         self._by_text: dict[str | None, list[int]] = collections.defaultdict(list)
-        for index, each in enumerate(judgements):
+        for index, each in enumerate(judgments):
             self._by_text[each.text].append(index)
-        self.ahead = np.zeros(len(judgements), np.int64)
+        self.ahead = np.zeros(len(judgments), np.int64)
 
     def count(self, candidates: Iterator[_Candidate]) -> None:
         size = min(_COMPARISONS // len(self._rows) + 1, _LARGEST_BLOCK)
@@ -181,24 +176,4 @@ class _Tally:
             self.ahead += (scores > self._own).sum(axis=1)
             # As in trec_eval, the greater id wins a tie.
             for row, column in np.argwhere(scores == self._own):
-                self.ahead[row] += block[column].id > self._judgements[row].document
-
-
-def ranking_metrics(qrels: Qrels, ranks: Mapping[tuple[str, str], int]) -> dict[str, float]:
-    """trec_eval's measures, averaged over the queries. A document without a rank is not found."""
-
-    def gained(found: Iterator[tuple[float, int]]) -> float:
-        return math.fsum(gain / math.log2(rank + 1) for rank, gain in found if rank <= 10)
-
-    values = collections.defaultdict(list)
-    for query, row in qrels.items():
-        gains = {document: gain for document, gain in row.items() if gain > 0}
-        places = [ranks.get((query, document), math.inf) for document in gains]
-        ideal = gained(enumerate(sorted(gains.values(), reverse=True), 1))
-        values["ndcg@10"].append(gained(zip(places, gains.values(), strict=True)) / (ideal or 1))
-        for depth in (10, 100):
-            found = sum(place <= depth for place in places)
-            values[f"recall@{depth}"].append(found / max(len(places), 1))
-        first = min(places, default=math.inf)
-        values["mrr@10"].append(1 / first if first <= 10 else 0)
-    return {name: math.fsum(each) / len(each) for name, each in values.items()}
+                self.ahead[row] += block[column].id > self._judgments[row].document

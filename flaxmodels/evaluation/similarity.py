@@ -1,27 +1,19 @@
 """How well the similarity of two texts' embeddings follows the scores in the data."""
 
-from collections.abc import Mapping
+import dataclasses
 
 from flaxmodels import readers
-from flaxmodels.evaluation.correlation import pearson, spearman
-from flaxmodels.evaluation.task import Data, Scores, Task
+from flaxmodels.evaluation.metrics import pearson, spearman
+from flaxmodels.evaluation.task import RecordTask, Scores
 from flaxmodels.evaluation.vectors import Embedder
 from flaxmodels.loading import LoadedModel
 
 
-class Similarity(Task):
-    def __init__(
-        self,
-        data: Data,
-        *,
-        split: str | None = None,
-        columns: Mapping[str, str] | None = None,
-        max_length: int | None = None,
-        prompt_name: str | None = None,
-        prompt: str | None = None,
-    ) -> None:
-        self.read(readers.read_scored_pairs, data, split, columns)
-        self.max_length, self.prompt_name, self.prompt = max_length, prompt_name, prompt
+@dataclasses.dataclass(kw_only=True)
+class Similarity(RecordTask):
+    reader = readers.read_scored_pairs
+    prompt_name: str | None = None
+    prompt: str | None = None
 
     def score(
         self, model: LoadedModel, batch_tokens: int | None = None, progress: bool | None = None

@@ -1,6 +1,7 @@
 """What every task of `evaluate` is: data that is read once, and a way to score a model on it."""
 
 import abc
+import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -11,9 +12,8 @@ from flaxmodels import loading, readers, sharding
 from flaxmodels.errors import UserError
 from flaxmodels.io.folders import Folder, open_folder
 from flaxmodels.io.hub import hub_options_in
-from flaxmodels.loading.loader import Source
-
-Data = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+from flaxmodels.loading.loader import ModelSource
+from flaxmodels.readers import DataSource
 
 
 class Scores(NamedTuple):
@@ -30,29 +30,24 @@ class Scores(NamedTuple):
     settings: Mapping[str, Any]
 
 
+@dataclasses.dataclass
 class Task(abc.ABC):
-    """A subclass's `__init__(data, *, options...)` calls `read`, or sets `files` itself.
+    """Reads its `data` when it is built, so that bad data fails before any model is loaded.
 
-    So bad data fails before any model is loaded, and one task scores any number of models.
+    The other fields are the task's options. One task scores any number of models.
     """
+
+    data: DataSource
+    _: dataclasses.KW_ONLY
+    split: str | None = None
+    max_length: int | None = None
 
     # The head that the checkpoint must have; None if the task reads the encoder's output.
     head: ClassVar[str | None] = None
-    files: Sequence[os.PathLike[str]]
-    # What a reader gave, if the task keeps it.
-    records: Sequence[Any] = ()
 
-    def read(
-        self,
-        reader: Callable[..., Iterable[Any]],
-        data: Data,
-        split: str | None,
-        columns: Mapping[str, str] | None,
-    ) -> None:
-        """Sets `files` and `records`, from the split that is named or else the one for testing."""
-        data = with_split(data, split)
-        self.files = readers.source_files(data, split="test")
-        self.records = list(reader(data, split="test", columns=columns))
+    def __post_init__(self) -> None:
+        self.files: Sequence[os.PathLike[str]] = ()
+        self.records: Sequence[Any] = ()
 
     @property
     def sources(self) -> list[str]:
@@ -65,7 +60,7 @@ class Task(abc.ABC):
         ]
 
     @classmethod
-    def load(cls, source: Source, **options: Any) -> loading.LoadedModel:
+    def load(cls, source: ModelSource, **options: Any) -> loading.LoadedModel:
         """Loads no more of the checkpoint than the task needs, and never draws a head."""
         return loading.load(source, **{"head": None if cls.head else "none", **options})
 
@@ -85,7 +80,21 @@ class Task(abc.ABC):
         """Runs the model over the data, on the model's mesh. The options are a pipeline's."""
 
 
-def with_split(data: Data, split: str | None) -> Data:
+@dataclasses.dataclass(kw_only=True)
+class RecordTask(Task):
+    """A task whose `reader` gives `records`, from the named split or else the one for testing."""
+
+    columns: Mapping[str, str] | None = None
+
+    reader: ClassVar[Callable[..., Iterable[Any]]]
+
+    def __post_init__(self) -> None:
+        data = with_split(self.data, self.split)
+        self.files = readers.source_files(data, split="test")
+        self.records = list(type(self).reader(data, split="test", columns=self.columns))
+
+
+def with_split(data: DataSource, split: str | None) -> DataSource:
     """The data as the readers take it when the user names a split."""
     if split is None:
         return data
@@ -96,7 +105,7 @@ def with_split(data: Data, split: str | None) -> Data:
 
 def loaded(
     load: Callable[..., loading.LoadedModel],
-    source: Source | loading.LoadedModel,
+    source: ModelSource | loading.LoadedModel,
     options: Mapping[str, Any],
 ) -> tuple[loading.LoadedModel, str | None]:
     """The model, loaded if it is not yet, and its commit if it comes from the hub."""

@@ -19,7 +19,7 @@ class Embedder(EmbeddingPipeline):
     def __init__(self, model: LoadedModel, batch_tokens: int | None, max_length: int | None):
         super().__init__(model, batch_tokens)
         own_length = self.config.max_seq_length or self.tokenizer.model_max_length
-        self.max_length = self._limit(max_length, own_length)
+        self.max_length = self.limit(max_length, own_length)
         self.function = self.config.similarity_fn_name
         check_choice("similarity_fn_name", self.function, ("cosine", "dot", *_NORMS))
 
@@ -27,10 +27,6 @@ class Embedder(EmbeddingPipeline):
     def settings(self) -> dict[str, Any]:
         pooling = "+".join(self.config.pooling)
         return {"max_length": self.max_length, "pooling": pooling, "similarity": self.function}
-
-    def prompt(self, name: str | None, prompt: str | None) -> str:
-        """The prompt that is given or named, or else the checkpoint's default."""
-        return self._prompt(name, prompt)
 
     def vectors(
         self, texts: Iterable[str], prompt: str, progress: bool | None

@@ -10,13 +10,13 @@ import numpy as np
 from flaxmodels.configs.fields import checked
 from flaxmodels.errors import UserError
 from flaxmodels.generation.batch import (
-    Batch,
-    Row,
+    Request,
+    RequestBatch,
     capacity_for,
-    new_row,
-    settled,
+    new_request,
+    resolved,
 )
-from flaxmodels.generation.model import LanguageModel, check_can_generate, whole_shards
+from flaxmodels.generation.model import GenerativeModel, check_can_generate, whole_shards
 from flaxmodels.generation.prompts import end_of_turn_ids
 from flaxmodels.generation.settings import GenerationConfig, Rows
 from flaxmodels.inference import power_of_two
@@ -44,7 +44,7 @@ class Completion(NamedTuple):
 
 
 def generate(
-    model: LanguageModel,
+    model: GenerativeModel,
     input_ids: Any,
     attention_mask: Any = None,
     *,
@@ -53,14 +53,16 @@ def generate(
 ) -> np.ndarray:
     """See `LoadedModel.generate`."""
     check_can_generate(model, needs_text=False)
-    settings = settled(model, GenerationConfig.of(model, **given))
+    settings = resolved(model, GenerationConfig.of(model, **given))
     needs_text = bool(settings.stop_strings)
     check_can_generate(model, needs_text)
     ids, real = _prompts(model, settings, input_ids, attention_mask)
     budget = settings.budget(ids.shape[1], _NEW_IDS)
     count = settings.num_return_sequences
     rows = [
-        new_row(model, settings, prompt[kept], f"Prompt {n // count + 1}", n, budget, needs_text)
+        new_request(
+            model, settings, prompt[kept], f"Prompt {n // count + 1}", n, budget, needs_text
+        )
         for n, (prompt, kept) in enumerate(zip(ids, real, strict=True))
     ]
     fills = (settings.pad_token_id, *settings.eos_token_id, 0)
@@ -73,7 +75,7 @@ def generate(
     if streamer is not None:
         streamer.put(ids)
     shown = 0
-    for _ in Batch(model, settings, rows, whole_shards(model, len(rows))).run(
+    for _ in RequestBatch(model, settings, rows, whole_shards(model, len(rows))).run(
         is_watched=streamer is not None
     ):
         for column in () if streamer is None else columns(shown):
@@ -88,7 +90,7 @@ def generate(
 
 
 def complete(
-    model: LanguageModel,
+    model: GenerativeModel,
     prompts: Iterable[Sequence[int]],
     *,
     batch_size: int | None = None,
@@ -104,7 +106,7 @@ def complete(
 
 
 def completions(
-    model: LanguageModel,
+    model: GenerativeModel,
     requests: Iterable[tuple[str, Sequence[int], GenerationConfig]],
     batch_size: int | None,
 ) -> Iterator[Completion]:
@@ -114,7 +116,7 @@ def completions(
     most = batch_size or per_device * whole_shards(model, 1)
     repeated = (each for each in requests for _ in range(each[2].num_return_sequences))
     rows = (
-        (text_row(model, settings, prompt, name, number), settings)
+        (text_request(model, settings, prompt, name, number), settings)
         for number, (name, prompt, settings) in enumerate(repeated)
     )
     while window := list(itertools.islice(rows, most * _WINDOW_BATCHES)):
@@ -125,35 +127,37 @@ def completions(
                 size = batch_size or min(most, _rows_that_fit(model, alike))
                 chosen, alike = alike[:size], alike[size:]
                 size = whole_shards(model, min(size, power_of_two(len(chosen))))
-                for _ in Batch(model, settings, chosen, size).run(is_watched=False):
+                for _ in RequestBatch(model, settings, chosen, size).run(is_watched=False):
                     pass
         for row, _ in window:
             yield Completion("".join(row.pieces), row.ids, row.finish_reason or "length")
 
 
-def stream(model: LanguageModel, prompt: Sequence[int], **given: Any) -> Iterator[str]:
+def stream(model: GenerativeModel, prompt: Sequence[int], **given: Any) -> Iterator[str]:
     """The text that follows one list of ids, in pieces as it is made. None splits a character."""
     return stream_with(model, prompt, text_settings(model, is_chat=False, **given))
 
 
 def stream_with(
-    model: LanguageModel, prompt: Sequence[int], settings: GenerationConfig
+    model: GenerativeModel, prompt: Sequence[int], settings: GenerationConfig
 ) -> Iterator[str]:
-    return pieces(Batch(model, settings, [text_row(model, settings, prompt, "The prompt")], 1))
+    return pieces(
+        RequestBatch(model, settings, [text_request(model, settings, prompt, "The prompt")], 1)
+    )
 
 
 def text_settings(
-    model: LanguageModel, is_chat: bool, chat_template: str | None = None, **given: Any
+    model: GenerativeModel, is_chat: bool, chat_template: str | None = None, **given: Any
 ) -> GenerationConfig:
     """The settings of a call that makes text. A reply also ends where its template would end it."""
     check_can_generate(model, needs_text=True)
-    settings = settled(model, GenerationConfig.of(model, **given))
+    settings = resolved(model, GenerationConfig.of(model, **given))
     if is_chat and model.tokenizer is not None and "eos_token_id" not in given:
         return settings.stopping_at(end_of_turn_ids(model.tokenizer, chat_template))
     return settings
 
 
-def pieces(batch: Batch) -> Iterator[str]:
+def pieces(batch: RequestBatch) -> Iterator[str]:
     """Runs a batch of one row, and gives its text as it grows."""
     if batch.settings.num_return_sequences > 1:
         raise UserError("A stream is one text, so num_return_sequences must be 1.")
@@ -164,19 +168,19 @@ def pieces(batch: Batch) -> Iterator[str]:
             yield piece
 
 
-def text_row(
-    model: LanguageModel,
+def text_request(
+    model: GenerativeModel,
     settings: GenerationConfig,
     prompt: Sequence[int],
     name: str,
     number: int = 0,
     default_budget: int = NEW_TEXT_TOKENS,
-) -> Row:
+) -> Request:
     budget = settings.budget(len(prompt), default_budget)
-    return new_row(model, settings, prompt, name, number, budget, needs_text=True)
+    return new_request(model, settings, prompt, name, number, budget, needs_text=True)
 
 
-def _rows_that_fit(model: LanguageModel, rows: Sequence[Row]) -> int:
+def _rows_that_fit(model: GenerativeModel, rows: Sequence[Request]) -> int:
     """A power of two for each device, by the bytes of a cache in which no layer is local."""
     config, heads = model.config, model.config.num_key_value_heads
     if model.mesh is not None and partition_spec(["heads"], [heads], model.mesh)[0]:
@@ -187,7 +191,7 @@ def _rows_that_fit(model: LanguageModel, rows: Sequence[Row]) -> int:
 
 
 def _prompts(
-    model: LanguageModel, settings: GenerationConfig, input_ids: Any, attention_mask: Any
+    model: GenerativeModel, settings: GenerationConfig, input_ids: Any, attention_mask: Any
 ) -> tuple[np.ndarray, np.ndarray]:
     """The ids and which are real, with each row as often as it is to be continued."""
     given = {"input_ids": input_ids}

@@ -11,10 +11,10 @@ from jax.experimental import multihost_utils
 
 from flaxmodels.errors import UserError
 from flaxmodels.generation import steps
-from flaxmodels.generation.model import LanguageModel
+from flaxmodels.generation.model import GenerativeModel
 from flaxmodels.generation.sampling import BROKEN, Sampler
 from flaxmodels.generation.settings import GenerationConfig
-from flaxmodels.generation.text import GrowingText
+from flaxmodels.generation.text import IncrementalDecoder
 from flaxmodels.inference import bucket_length, power_of_two
 from flaxmodels.layers.cache import KVCache, bucket_capacity
 from flaxmodels.models.host_inputs import max_length
@@ -29,7 +29,7 @@ _CPU_BURST, _ACCELERATOR_BURST = 1, 8
 
 
 @dataclasses.dataclass
-class Row:
+class Request:
     """One prompt, and what has been generated for it.
 
     Attributes:
@@ -41,7 +41,7 @@ class Row:
     prompt: Sequence[int]
     number: int
     budget: int
-    decoder: GrowingText | None
+    decoder: IncrementalDecoder | None
     ids: list[int] = dataclasses.field(default_factory=list)
     pieces: list[str] = dataclasses.field(default_factory=list)
     finish_reason: Literal["stop", "length"] | None = None
@@ -60,7 +60,7 @@ class Row:
             self.pieces.append(self.decoder.end())
 
 
-def settled(model: LanguageModel, settings: GenerationConfig) -> GenerationConfig:
+def resolved(model: GenerativeModel, settings: GenerationConfig) -> GenerationConfig:
     """The settings with a seed, and with stop ids for stop strings that texts leave out."""
     if settings.seed is None:
         seed = np.int32(secrets.randbits(31))
@@ -73,15 +73,15 @@ def settled(model: LanguageModel, settings: GenerationConfig) -> GenerationConfi
     return settings
 
 
-def new_row(
-    model: LanguageModel,
+def new_request(
+    model: GenerativeModel,
     settings: GenerationConfig,
     prompt: Sequence[int],
     name: str,
     number: int,
     budget: int,
     needs_text: bool,
-) -> Row:
+) -> Request:
     """Checks a prompt, which errors call `name`, and keeps the row within the model's context."""
     ids, limit, vocabulary = np.asarray(prompt), max_length(model.config), model.config.vocab_size
     if not ids.size:
@@ -97,27 +97,27 @@ def new_row(
         )
     decoder = None
     if needs_text and model.tokenizer is not None:
-        decoder = GrowingText(model.tokenizer, ids.tolist(), settings.stop_strings)
-    return Row(ids.tolist(), number, min(budget, limit - len(ids)), decoder)
+        decoder = IncrementalDecoder(model.tokenizer, ids.tolist(), settings.stop_strings)
+    return Request(ids.tolist(), number, min(budget, limit - len(ids)), decoder)
 
 
-def capacity_for(rows: Sequence[Row]) -> int:
+def capacity_for(rows: Sequence[Request]) -> int:
     return bucket_capacity(max(len(row.prompt) + row.budget for row in rows))
 
 
 @dataclasses.dataclass
-class Batch:
+class RequestBatch:
     """Rows that run together.
 
     Attributes:
-        settings: from `settled`.
+        settings: from `resolved`.
         size: pads the batch to this many rows, so that its shape is one that has been compiled.
         cache: holds the first `cached` tokens of every prompt. It is replaced as the rows grow.
     """
 
-    model: LanguageModel
+    model: GenerativeModel
     settings: GenerationConfig
-    rows: Sequence[Row]
+    rows: Sequence[Request]
     size: int
     cache: KVCache | None = None
     cached: int = 0
@@ -129,9 +129,9 @@ class Batch:
             on_cpu = target_device().platform == "cpu"
             sampler = Sampler.of(self.settings, self._seeds())
             last = self._prefill(_CPU_CHUNK if on_cpu else _ACCELERATOR_CHUNK)
-            start = steps.Progress(None, self._remaining(), self._seen(sampler), np.int32(0))
-            progress = steps.first_token(model, params, sampler, last, start)
-        tokens = np.asarray(progress.token)[None]
+            start = steps.DecodeState(None, self._remaining(), self._seen(sampler), np.int32(0))
+            state = steps.first_token(model, params, sampler, last, start)
+        tokens = np.asarray(state.token)[None]
         burst = steps.LONGEST_BURST
         if is_watched or self.settings.stop_strings:
             burst = _CPU_BURST if on_cpu else _ACCELERATOR_BURST
@@ -145,10 +145,10 @@ class Batch:
                 return
             # The host ends rows too, at stop strings.
             step = np.int32(max(len(row.ids) for row in self.rows))
-            progress = steps.Progress(tokens[-1], self._remaining(), progress.seen, step)
+            state = steps.DecodeState(tokens[-1], self._remaining(), state.seen, step)
             with self.model.under_mesh():
-                self.cache, progress, made = steps.decode(
-                    model, params, sampler, self.cache, progress, burst
+                self.cache, state, made = steps.decode(
+                    model, params, sampler, self.cache, state, burst
                 )
             tokens = np.asarray(made)[:burst]
 

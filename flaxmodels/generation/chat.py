@@ -7,9 +7,9 @@ from typing import Any
 import jax
 
 from flaxmodels.errors import UserError
-from flaxmodels.generation.api import pieces, text_row, text_settings
-from flaxmodels.generation.batch import Batch, Row
-from flaxmodels.generation.model import LanguageModel
+from flaxmodels.generation.api import pieces, text_request, text_settings
+from flaxmodels.generation.batch import Request, RequestBatch
+from flaxmodels.generation.model import GenerativeModel
 from flaxmodels.generation.prompts import chat_ids
 from flaxmodels.layers.cache import KVCache, with_room
 from flaxmodels.models.host_inputs import max_length
@@ -31,7 +31,7 @@ class Chat:
         finish_reason: why the last reply ended, "stop" or "length"; None if it was interrupted.
     """
 
-    def __init__(self, model: LanguageModel, *, system: str | None = None, **given: Any) -> None:
+    def __init__(self, model: GenerativeModel, *, system: str | None = None, **given: Any) -> None:
         """`given` are `GenerationConfig`'s, for every turn."""
         self._model, self._tokenizer = model, model.tokenizer
         self._settings = text_settings(model, is_chat=True, **given)
@@ -57,14 +57,14 @@ class Chat:
                 f"With this message the chat has {len(prompt)} tokens, and the model takes "
                 f"{limit}. Shorten it, or drop earlier messages."
             )
-        row = text_row(
+        row = text_request(
             self._model, self._settings, prompt, "The chat", default_budget=_REPLY_TOKENS
         )
         row.number = next(self._turns)  # A turn that is asked again has new draws.
         return self._reply(text, row)
 
-    def _reply(self, text: str, row: Row) -> Iterator[str]:
-        batch = Batch(self._model, self._settings, [row], 1, *self._take_cache(row))
+    def _reply(self, text: str, row: Request) -> Iterator[str]:
+        batch = RequestBatch(self._model, self._settings, [row], 1, *self._take_cache(row))
         self.reused_tokens, shown = batch.cached, []
         try:
             for piece in pieces(batch):
@@ -85,7 +85,7 @@ class Chat:
         assert self._tokenizer is not None
         return chat_ids(self._tokenizer, [*self.messages, {"role": "user", "content": text}])
 
-    def _take_cache(self, row: Row) -> tuple[KVCache, int]:
+    def _take_cache(self, row: Request) -> tuple[KVCache, int]:
         """A cache with room for the row, and how many of the prompt's tokens it holds."""
         config, dtype = self._model.config, self._model.model.dtype
         cache, self._cache, held = self._cache, None, 0

@@ -13,7 +13,7 @@ from flaxmodels.sharding import batch_shards
 from flaxmodels.tokenizer import Tokenizer
 
 
-class LanguageModel(Protocol):
+class GenerativeModel(Protocol):
     """A module with its weights. `LoadedModel` describes the attributes."""
 
     model: Model
@@ -29,7 +29,7 @@ class LanguageModel(Protocol):
     def under_mesh(self) -> AbstractContextManager[Any]: ...
 
 
-def check_can_generate(model: LanguageModel, needs_text: bool) -> None:
+def check_can_generate(model: GenerativeModel, needs_text: bool) -> None:
     if model.head != "causal-lm":
         name = type(model.model).__name__
         raise UserError(f"Generation needs a causal-lm head, but the model is a {name}.")
@@ -39,6 +39,6 @@ def check_can_generate(model: LanguageModel, needs_text: bool) -> None:
         raise UserError("The model has no tokenizer.json, so it cannot read or write text.")
 
 
-def whole_shards(model: LanguageModel, rows: int) -> int:
+def whole_shards(model: GenerativeModel, rows: int) -> int:
     """The least batch of at least `rows` that the mesh can split."""
     return rows + -rows % (1 if model.mesh is None else batch_shards(model.mesh))

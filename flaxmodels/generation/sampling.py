@@ -52,8 +52,8 @@ class Sampler:
         """New token number `step` of each row. `seen` [batch, vocab] marks the row's tokens."""
         is_broken = jnp.isnan(logits.sum(axis=1))
         if (penalty := self.repetition_penalty) is not None and seen is not None:
-            penalised = jnp.where(logits < 0, logits * penalty, logits / penalty)
-            logits = jnp.where(seen, penalised, logits)
+            penalized = jnp.where(logits < 0, logits * penalty, logits / penalty)
+            logits = jnp.where(seen, penalized, logits)
         if self.min_new_tokens is not None:
             too_soon = self.is_stop(jnp.arange(logits.shape[1])) & (step < self.min_new_tokens)
             logits = jnp.where(too_soon, -jnp.inf, logits)
@@ -67,12 +67,12 @@ class Sampler:
         vocabulary, ids = logits.shape[1], None
         if self.top_k is not None or self.top_p is not None:
             logits, ids = jax.lax.top_k(logits, min(self.top_k or vocabulary, vocabulary))
-        below_peak = logits - logits.max(axis=1, keepdims=True)
+        shifted = logits - logits.max(axis=1, keepdims=True)
         # The least temperatures are 0 in float32.
-        logits = jnp.where(below_peak < 0, below_peak / temperature, 0)
+        logits = jnp.where(shifted < 0, shifted / temperature, 0)
         if self.top_p is not None:
-            shares = jax.nn.softmax(logits)
-            before = (jnp.cumsum(shares, axis=1) - shares).at[:, 0].set(-1)
+            probs = jax.nn.softmax(logits)
+            before = (jnp.cumsum(probs, axis=1) - probs).at[:, 0].set(-1)
             logits = jnp.where(before < self.top_p, logits, -jnp.inf)
         if self.min_p is not None:
             logits = jnp.where(jnp.exp(logits) >= self.min_p, logits, -jnp.inf)

@@ -9,7 +9,7 @@ import pydantic
 
 from flaxmodels.configs.fields import NonNegative, Positive, Reach, Size, checked
 from flaxmodels.errors import UserError, did_you_mean
-from flaxmodels.generation.model import LanguageModel
+from flaxmodels.generation.model import GenerativeModel
 from flaxmodels.io.layout import GENERATION_CONFIG
 from flaxmodels.io.reading import parse_json
 
@@ -78,7 +78,7 @@ class GenerationConfig:
         return not self.do_sample or self.temperature == 0
 
     @classmethod
-    def of(cls, model: LanguageModel, generation_config: Any = None, **given: Any) -> Self:
+    def of(cls, model: GenerativeModel, generation_config: Any = None, **given: Any) -> Self:
         """The checkpoint's settings, under any `generation_config`, under those `given`."""
         for name in sorted(given.keys() - set(SETTINGS)):
             raise UserError(f"Generation has no setting {name}.{did_you_mean(name, SETTINGS)}")
@@ -140,7 +140,7 @@ def _as_dict(config: Any) -> Mapping[str, Any]:
     return checked("generation_config", values, Mapping[str, Any])
 
 
-def _saved(model: LanguageModel, overridden: Container[str]) -> dict[str, Any]:
+def _saved(model: GenerativeModel, overridden: Container[str]) -> dict[str, Any]:
     """What the checkpoint's file sets. Its faults are reported as the file's."""
     saved = _set(parse_json(model.files.get(GENERATION_CONFIG, b"{}"), GENERATION_CONFIG))
     try:

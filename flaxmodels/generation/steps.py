@@ -17,7 +17,7 @@ from flaxmodels.sharding import constrain
 LONGEST_BURST = 32
 
 
-class Progress(NamedTuple):
+class DecodeState(NamedTuple):
     """Where each row stands.
 
     Attributes:
@@ -60,16 +60,16 @@ def prefill(
 
 
 def _choose(
-    model: Model, params: Any, sampler: Sampler, hidden: jax.Array, progress: Progress
-) -> Progress:
-    _, remaining, seen, step = progress
+    model: Model, params: Any, sampler: Sampler, hidden: jax.Array, state: DecodeState
+) -> DecodeState:
+    _, remaining, seen, step = state
     logits: Any = model.apply({"params": params}, hidden, method="predict")
     # Every host reads the tokens, so they are whole on every device.
     token = constrain(sampler(logits, seen, step), None)
     if seen is not None:
         seen |= token[:, None] == jnp.arange(seen.shape[1])
     ends = sampler.is_stop(token) | (token == BROKEN)
-    return Progress(token, jnp.where(ends, 0, jnp.maximum(remaining - 1, 0)), seen, step + 1)
+    return DecodeState(token, jnp.where(ends, 0, jnp.maximum(remaining - 1, 0)), seen, step + 1)
 
 
 first_token = jit_inference(_choose, static_argnums=0)
@@ -77,21 +77,21 @@ first_token = jit_inference(_choose, static_argnums=0)
 
 @functools.partial(jit_inference, static_argnums=0, donate_argnames="cache")
 def decode(
-    model: Model, params: Any, sampler: Sampler, cache: KVCache, progress: Progress, count: int
-) -> tuple[KVCache, Progress, jax.Array]:
+    model: Model, params: Any, sampler: Sampler, cache: KVCache, state: DecodeState, count: int
+) -> tuple[KVCache, DecodeState, jax.Array]:
     """Up to `count` more steps, and their tokens [LONGEST_BURST, batch]."""
-    first = progress.step
+    first = state.step
 
-    def goes_on(state: Any) -> jax.Array:
-        return (state[1].step < first + count) & state[1].remaining.any()
+    def goes_on(carry: Any) -> jax.Array:
+        return (carry[1].step < first + count) & carry[1].remaining.any()
 
-    def step(state: Any) -> Any:
-        cache, progress, tokens = state
-        ids, live = jnp.maximum(progress.token, 0)[:, None], progress.remaining[:, None] > 0
+    def step(carry: Any) -> Any:
+        cache, state, tokens = carry
+        ids, live = jnp.maximum(state.token, 0)[:, None], state.remaining[:, None] > 0
         hidden, cache = _encode(model, params, ids, live, past_key_values=cache)
-        following = _choose(model, params, sampler, hidden[:, 0], progress)
-        return cache, following, tokens.at[progress.step - first].set(following.token)
+        following = _choose(model, params, sampler, hidden[:, 0], state)
+        return cache, following, tokens.at[state.step - first].set(following.token)
 
-    tokens = jnp.zeros((LONGEST_BURST, len(progress.token)), jnp.int32)
-    cache, progress, tokens = jax.lax.while_loop(goes_on, step, (cache, progress, tokens))
-    return cache, progress, constrain(tokens, None, None)
+    tokens = jnp.zeros((LONGEST_BURST, len(state.token)), jnp.int32)
+    cache, state, tokens = jax.lax.while_loop(goes_on, step, (cache, state, tokens))
+    return cache, state, constrain(tokens, None, None)

@@ -8,7 +8,7 @@ _PART_OF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 _LONGEST_CONTEXT = 8
 
 
-class GrowingText:
+class IncrementalDecoder:
     """Holds back half a character, and whatever may turn out to begin a stop string."""
 
     def __init__(

@@ -8,7 +8,7 @@ import jax
 
 from flaxmodels import models
 from flaxmodels.configs import ModelConfig
-from flaxmodels.convert.stored import NO_HEAD, Shapes, Shardings, Survey, flatten
+from flaxmodels.convert.stored import NO_HEAD, Mismatches, Shapes, Shardings, flatten
 from flaxmodels.errors import UserError
 
 _FAULTS_SHOWN = 10
@@ -30,7 +30,7 @@ def flat_shapes(config: ModelConfig, head: str) -> Shapes:
 
 
 def stored_head(
-    survey: Callable[[str, Shapes], Survey], config: ModelConfig, asked: str | None
+    mismatches: Callable[[str, Shapes], Mismatches], config: ModelConfig, asked: str | None
 ) -> str:
     """The head that a checkpoint was saved with: as its config says, or else as its names do."""
     for architecture in config.architectures[:1]:
@@ -42,7 +42,7 @@ def stored_head(
         )
     fitting = []
     for head in models.family_heads(config):
-        if not survey(head, flat_shapes(config, head)).unknown:
+        if not mismatches(head, flat_shapes(config, head)).unknown:
             if head in (NO_HEAD, asked):
                 return head
             fitting.append(head)
@@ -52,19 +52,19 @@ def stored_head(
 
 
 def account(
-    label: str, survey: Survey, wanted: Collection[str], other_head: bool, relabelled: bool
+    label: str, mismatches: Mismatches, wanted: Collection[str], other_head: bool, relabeled: bool
 ) -> list[str]:
     """The wanted parameters that must be new. Raises if any tensor is unknown or at fault."""
 
     def is_new(path: str) -> bool:
-        if path not in survey.faults:
+        if path not in mismatches.faults:
             return True
         # A classifier of the right shape still means nothing for another task.
-        misfit = relabelled and bool(survey.faults[path])
+        misfit = relabeled and bool(mismatches.faults[path])
         return path.startswith("classifier/") and (other_head or misfit)
 
-    faults = [fault for path in wanted if not is_new(path) for fault in survey.faults[path]]
-    refuse_faults(f"{label} does not match its config", [*survey.unknown, *faults])
+    faults = [fault for path in wanted if not is_new(path) for fault in mismatches.faults[path]]
+    refuse_faults(f"{label} does not match its config", [*mismatches.unknown, *faults])
     return sorted(filter(is_new, wanted))
 
 

@@ -214,9 +214,11 @@ class LoadedModel:
         format = format or ("orbax" if self.quantize else "transformers")
         check_format(format, self.quantize)
         params = stored.flatten(self.params, self.head)
-        survey = stored.survey_tree(params, accounting.flat_shapes(self.config, self.head))
-        faults = [fault for faults in survey.faults.values() for fault in faults]
-        accounting.refuse_faults("The parameters do not match the model", survey.unknown + faults)
+        mismatches = stored.tree_mismatches(params, accounting.flat_shapes(self.config, self.head))
+        faults = [fault for faults in mismatches.faults.values() for fault in faults]
+        accounting.refuse_faults(
+            "The parameters do not match the model", mismatches.unknown + faults
+        )
         if jax.process_count() == 1:
             return self._write(folder, params, format, overwrite)
 

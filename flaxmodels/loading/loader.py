@@ -32,7 +32,7 @@ from flaxmodels.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-Source = str | os.PathLike[str] | Folder | Mapping[str, Any]
+ModelSource = str | os.PathLike[str] | Folder | Mapping[str, Any]
 
 # Keywords of transformers' `from_pretrained` that ported scripts bring along, and what to do.
 _PORTED = {
@@ -50,7 +50,7 @@ _PORTED = {
 
 
 def load(
-    source: Source,
+    source: ModelSource,
     *,
     head: str | None = None,
     dtype: DTypeLike | None = None,
@@ -106,12 +106,14 @@ def load(
     else:
         raise UserError(f"Cannot load a {type(source).__name__}: give a name or a state dict.")
 
-    own_head = stored_head(weights.survey, config, head)
+    own_head = stored_head(weights.mismatches, config, head)
     head = head or own_head
     shapes = flat_shapes(config, head)
     own_shapes = shapes if head == own_head else flat_shapes(config, own_head)
-    relabelled = config.num_labels != own_config.num_labels
-    new = account(label, weights.survey(own_head, own_shapes), shapes, head != own_head, relabelled)
+    relabeled = config.num_labels != own_config.num_labels
+    new = account(
+        label, weights.mismatches(own_head, own_shapes), shapes, head != own_head, relabeled
+    )
 
     shardings = _shardings(shapes, mesh)
     kept = {path: shardings[path] for path in shapes if path not in new}
@@ -130,7 +132,7 @@ def load(
 
 
 def convert_checkpoint(
-    source: Source,
+    source: ModelSource,
     destination: str | os.PathLike[str],
     *,
     format: str | None = None,

@@ -13,14 +13,14 @@ from flaxmodels.convert.copying import place, place_layers
 from flaxmodels.convert.stored import (
     EMBEDDING,
     NO_HEAD,
+    Mismatches,
     PlainWeights,
     Shapes,
     Shardings,
-    Survey,
     flatten,
     input_axes,
     largest_first,
-    survey_tree,
+    tree_mismatches,
 )
 from flaxmodels.quantization import SCHEMES, Quantized
 from flaxmodels.quantization.rounding import quantize_matrix
@@ -43,8 +43,8 @@ class QuantizingWeights:
     stored: PlainWeights
     scheme: str
 
-    def survey(self, head: str, shapes: Shapes) -> Survey:
-        return self.stored.survey(head, shapes)
+    def mismatches(self, head: str, shapes: Shapes) -> Mismatches:
+        return self.stored.mismatches(head, shapes)
 
     def read(
         self, head: str, shapes: Shapes, wanted: Shardings, dtype: str | None
@@ -88,7 +88,7 @@ class QuantizedWeights:
                 return cls(stored, name)
         return None
 
-    def survey(self, head: str, shapes: Shapes) -> Survey:
+    def mismatches(self, head: str, shapes: Shapes) -> Mismatches:
         found = flatten(self.stored.tree, head)
         faults = {}
         for path, like in self._matrices(head, shapes, dict.fromkeys(shapes), "float32").items():
@@ -98,8 +98,10 @@ class QuantizedWeights:
                 if not hasattr(x := found.pop(name, None), "shape")
                 or (tuple(x.shape), x.dtype) != (array.shape, array.dtype)
             ]
-        plain = survey_tree(found, {path: shapes[path] for path in shapes if path not in faults})
-        return Survey(plain.unknown, plain.faults | faults)
+        plain = tree_mismatches(
+            found, {path: shapes[path] for path in shapes if path not in faults}
+        )
+        return Mismatches(plain.unknown, plain.faults | faults)
 
     def read(
         self, head: str, shapes: Shapes, wanted: Shardings, dtype: str | None

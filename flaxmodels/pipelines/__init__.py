@@ -6,7 +6,7 @@ from typing import Any
 
 from flaxmodels.errors import UserError, check_choice
 from flaxmodels.loading import LoadedModel
-from flaxmodels.loading.loader import Source
+from flaxmodels.loading.loader import ModelSource
 from flaxmodels.pipelines.base import Pipeline
 from flaxmodels.pipelines.embedding import EmbeddingPipeline
 from flaxmodels.pipelines.feature_extraction import FeatureExtractionPipeline
@@ -47,7 +47,7 @@ TASKS: dict[str, type[Pipeline]] = {
 
 def pipeline(
     task: str,
-    model: Source | LoadedModel,
+    model: ModelSource | LoadedModel,
     *,
     tokenizer: Tokenizer | str | os.PathLike[str] | None = None,
     batch_tokens: int | None = None,

@@ -16,12 +16,12 @@ from flaxmodels.errors import UserError
 from flaxmodels.inference import jit_inference
 from flaxmodels.io.progress import progress_bar
 from flaxmodels.loading.loaded_model import to_host
-from flaxmodels.loading.loader import Source
+from flaxmodels.loading.loader import ModelSource
 from flaxmodels.models import Model
 from flaxmodels.models.heads import TaskModel
 from flaxmodels.models.host_inputs import max_length
 from flaxmodels.ops.device import target_device
-from flaxmodels.pipelines.packing import Batch, pack
+from flaxmodels.pipelines.packing import PackedBatch, pack
 from flaxmodels.pipelines.running import Launch, Placed, overlapped, placed, twice, windows
 from flaxmodels.tokenizer.backend import TextOrPair
 from flaxmodels.tokenizer.inputs import check_text
@@ -81,7 +81,7 @@ class Pipeline:
     noun: ClassVar[str] = "Text"
 
     @classmethod
-    def load(cls, source: Source, **options: Any) -> loading.LoadedModel:
+    def load(cls, source: ModelSource, **options: Any) -> loading.LoadedModel:
         """Loads no more of the checkpoint than the task needs, and never draws a head."""
         options.setdefault("head", None if cls.head else "none")
         return loading.load(source, **options)
@@ -101,7 +101,7 @@ class Pipeline:
         per_device = _CPU_TOKENS if target_device().platform == "cpu" else _ACCELERATOR_TOKENS
         self.batch_tokens = batch_tokens or per_device * self._shards
 
-    def _limit(self, asked: int | None, default: int | None = None) -> int:
+    def limit(self, asked: int | None, default: int | None = None) -> int:
         most = max_length(self.model.config)
         if asked is not None and not 1 <= asked <= most:
             raise UserError(f"max_length must be from 1 to {most} for this model, not {asked}.")
@@ -160,7 +160,7 @@ class Pipeline:
 
     def _batches(
         self, encoded: Iterable[tuple[list[Encoded], bool]]
-    ) -> Iterator[tuple[Batch, tuple[int, int]]]:
+    ) -> Iterator[tuple[PackedBatch, tuple[int, int]]]:
         """Each batch, the index of its window's first row, and how many inputs start in it."""
         first = 0
         for window, alone in encoded:
@@ -172,7 +172,7 @@ class Pipeline:
 
     def _results(
         self,
-        batches: Iterable[tuple[Batch, tuple[int, int]]],
+        batches: Iterable[tuple[PackedBatch, tuple[int, int]]],
         launch: Launch,
         advance: Callable[[int], None],
     ) -> Iterator[Any]:
@@ -228,7 +228,7 @@ def encode(model: Model, params: Any, input_ids: jax.Array, segment_ids: jax.Arr
 compiled_encode = jit_inference(encode, static_argnums=0)
 
 
-def token_logits(pipeline: Pipeline, batch: Batch) -> Callable[[], list[np.ndarray]]:
+def token_logits(pipeline: Pipeline, batch: PackedBatch) -> Callable[[], list[np.ndarray]]:
     """A `Launch` that gives each row's float32 logits [tokens, classes]."""
     model = pipeline.model
     logits = _token_logits(model.model, model.params, batch.input_ids, batch.segment_ids)

@@ -20,7 +20,7 @@ from flaxmodels.loading.loaded_model import to_host
 from flaxmodels.models import Model
 from flaxmodels.pipelines.base import Job, Pipeline, encode, finite
 from flaxmodels.pipelines.keywords import takes_defaults
-from flaxmodels.pipelines.packing import Batch, slots
+from flaxmodels.pipelines.packing import PackedBatch, slots
 
 logger = logging.getLogger(__name__)
 
@@ -75,14 +75,14 @@ class EmbeddingPipeline(Pipeline):
             progress: whether to draw a bar; by default on a terminal, if the job takes a while.
         """
         config, width = self.config, self.width(truncate_dim)
-        prefix = self._prompt(prompt_name, prompt)
+        prefix = self.prompt(prompt_name, prompt)
 
         def prepare(text: str) -> str:
             return (prefix + text).lower() if config.do_lower_case else prefix + text
 
         skipped = 0 if config.include_prompt or not prefix else self._prompt_tokens(prepare(""))
 
-        def launch(batch: Batch) -> Callable[[], np.ndarray]:
+        def launch(batch: PackedBatch) -> Callable[[], np.ndarray]:
             model, params = self.model.model, self.model.params
             pooled = _embed(model, config.pooling, params, *batch[:2], skipped)
 
@@ -94,10 +94,10 @@ class EmbeddingPipeline(Pipeline):
 
             return wait
 
-        limit = self._limit(max_length, config.max_seq_length or self.tokenizer.model_max_length)
+        limit = self.limit(max_length, config.max_seq_length or self.tokenizer.model_max_length)
         return self._run(texts, Job(launch, limit, truncation, prepare), progress)
 
-    def _prompt(self, name: str | None, prompt: str | None) -> str:
+    def prompt(self, name: str | None, prompt: str | None) -> str:
         if prompt is not None:
             if name is not None:
                 raise UserError("Give prompt or prompt_name, not both.")

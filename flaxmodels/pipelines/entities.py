@@ -9,7 +9,7 @@ import numpy as np
 
 from flaxmodels.targets import words
 from flaxmodels.tokenizer import Tokenizer
-from flaxmodels.tokenizer.frames import Tokens
+from flaxmodels.tokenizer.frames import LocatedTokens
 
 STRATEGIES = ("none", "words", "simple", "first", "max", "average")
 
@@ -19,7 +19,7 @@ class TaggedText:
     """A text, its tokens, and their `probabilities` [tokens, tags] for the tags' `names`."""
 
     text: str
-    tokens: Tokens
+    tokens: LocatedTokens
     probabilities: np.ndarray
     names: Sequence[str]
     tokenizer: Tokenizer

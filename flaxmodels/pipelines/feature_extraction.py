@@ -8,7 +8,7 @@ import numpy as np
 from flaxmodels.loading.loaded_model import to_host
 from flaxmodels.pipelines.base import Job, Pipeline, compiled_encode, finite
 from flaxmodels.pipelines.keywords import takes_defaults
-from flaxmodels.pipelines.packing import Batch
+from flaxmodels.pipelines.packing import PackedBatch
 
 
 class FeatureExtractionPipeline(Pipeline):
@@ -42,9 +42,9 @@ class FeatureExtractionPipeline(Pipeline):
             max_length: a limit below the model's own.
             progress: whether to draw a bar; by default on a terminal, if the job takes a while.
         """
-        return self._run(texts, Job(self._launch, self._limit(max_length), truncation), progress)
+        return self._run(texts, Job(self._launch, self.limit(max_length), truncation), progress)
 
-    def _launch(self, batch: Batch) -> Callable[[], list[np.ndarray]]:
+    def _launch(self, batch: PackedBatch) -> Callable[[], list[np.ndarray]]:
         model = self.model
         hidden = compiled_encode(model.model, model.params, batch.input_ids, batch.segment_ids)
 

@@ -15,7 +15,7 @@ from flaxmodels.loading.loaded_model import to_host
 from flaxmodels.models import Model
 from flaxmodels.pipelines.base import Job, Pipeline, compiled_encode, finite
 from flaxmodels.pipelines.keywords import takes_defaults
-from flaxmodels.pipelines.packing import Batch
+from flaxmodels.pipelines.packing import PackedBatch
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class FillMaskPipeline(Pipeline):
         choices = None if targets is None else self._target_ids(targets)
         top_k = min(top_k, self.model.config.vocab_size if choices is None else len(choices))
         launch = functools.partial(self._launch, top_k=top_k, choices=choices)
-        job = Job(launch, self._limit(max_length), truncation, check=self._check_mask)
+        job = Job(launch, self.limit(max_length), truncation, check=self._check_mask)
         return self._run(texts, job, progress)
 
     def _check_mask(self, ids: list[int], place: str) -> None:
@@ -84,7 +84,9 @@ class FillMaskPipeline(Pipeline):
             raise UserError("targets is empty. Leave it out to guess from the whole vocabulary.")
         return np.array(sorted(ids), np.int32)
 
-    def _launch(self, batch: Batch, top_k: int, choices: np.ndarray | None) -> Callable[[], Any]:
+    def _launch(
+        self, batch: PackedBatch, top_k: int, choices: np.ndarray | None
+    ) -> Callable[[], Any]:
         model, params = self.model.model, self.model.params
         is_mask = (batch.input_ids == self.tokenizer.mask_token_id) & (batch.segment_ids != 0)
         masks = np.argwhere(is_mask).astype(np.int32)

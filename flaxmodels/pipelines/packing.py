@@ -30,7 +30,7 @@ class Place(NamedTuple):
     stop: int
 
 
-class Batch(NamedTuple):
+class PackedBatch(NamedTuple):
     input_ids: np.ndarray  # [rows, length]
     segment_ids: np.ndarray  # [rows, length], 0 at padding
     places: list[Place]
@@ -43,7 +43,7 @@ def slots(length: int) -> int:
 
 def pack(
     texts: Sequence[Sequence[int]], batch_tokens: int, row_multiple: int = 1, whole_job: bool = True
-) -> Iterator[Batch]:
+) -> Iterator[PackedBatch]:
     """Batches of about `batch_tokens` tokens that hold every text once, the longest first.
 
     Args:
@@ -144,9 +144,9 @@ def _fill_row(waiting: _Waiting, row: int, length: int) -> Iterator[Place]:
         start += size
 
 
-def _batch(texts: Sequence[Sequence[int]], layout: _Layout) -> Batch:
+def _batch(texts: Sequence[Sequence[int]], layout: _Layout) -> PackedBatch:
     input_ids, segment_ids = np.zeros((2, layout.rows, layout.length), np.int32)
     for text, row, slot, start, stop in layout.places:
         input_ids[row, start:stop] = texts[text]
         segment_ids[row, start:stop] = slot + 1
-    return Batch(input_ids, segment_ids, layout.places)
+    return PackedBatch(input_ids, segment_ids, layout.places)

@@ -12,7 +12,7 @@ from flaxmodels.errors import UserError
 from flaxmodels.pipelines.base import Encoded, Pipeline, as_text, log_softmax, token_logits
 from flaxmodels.pipelines.keywords import takes_defaults
 from flaxmodels.targets import answers
-from flaxmodels.targets.windows import Window, settled_stride
+from flaxmodels.targets.windows import TextWindow, resolved_stride
 from flaxmodels.targets.words import is_inside_word
 
 Input = Mapping[str, str] | tuple[str, str]
@@ -69,7 +69,7 @@ class QuestionAnsweringPipeline(Pipeline):
             doc_stride: the tokens that two windows share.
             progress: whether to draw a bar; by default on a terminal, if the job takes a while.
         """
-        longest = min(max_answer_len, self._limit(max_seq_len, answers.USUAL_LENGTH))
+        longest = min(max_answer_len, self.limit(max_seq_len, answers.USUAL_LENGTH))
 
         def result(passage: answers.Passage, logits: list[np.ndarray]) -> Any:
             text, scores = passage.context, list(map(_log_probabilities, passage.windows, logits))
@@ -96,8 +96,8 @@ class QuestionAnsweringPipeline(Pipeline):
         progress: bool | None = None,
     ) -> Iterator[tuple[answers.Passage, list[np.ndarray]]]:
         """Each context, and the logits [row, 2] of each of its windows."""
-        limit = self._limit(max_seq_len, answers.USUAL_LENGTH)
-        stride = settled_stride(doc_stride, limit)
+        limit = self.limit(max_seq_len, answers.USUAL_LENGTH)
+        stride = resolved_stride(doc_stride, limit)
 
         def tokenize(pairs: list[tuple[str, str]], places: list[str]) -> list[Encoded]:
             found = answers.passages(self.tokenizer, pairs, places, limit, stride)
@@ -115,7 +115,7 @@ def _question_and_context(item: Any, name: str) -> tuple[str, str]:
     return as_text(item[0], f"{name}: the question"), as_text(item[1], f"{name}: the context")
 
 
-def _log_probabilities(window: Window, logits: np.ndarray) -> np.ndarray:
+def _log_probabilities(window: TextWindow, logits: np.ndarray) -> np.ndarray:
     """Over the context's tokens and the place for no answer."""
     allowed = np.zeros((len(logits), 1), bool)
     allowed[answers.NO_ANSWER] = window.part(allowed, window.seen)[:] = True

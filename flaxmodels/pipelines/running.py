@@ -11,11 +11,11 @@ import jax
 from flaxmodels.errors import UserError
 from flaxmodels.loading import LoadedModel
 from flaxmodels.ops.device import target_device
-from flaxmodels.pipelines.packing import Batch
+from flaxmodels.pipelines.packing import PackedBatch
 
 Tag = TypeVar("Tag")
 # Starts a batch on the devices. What it returns waits, and gives a result for each of its places.
-Launch = Callable[[Batch], Callable[[], Iterable[Any]]]
+Launch = Callable[[PackedBatch], Callable[[], Iterable[Any]]]
 
 # Texts are sorted within a window of so many batches, which bounds the memory that a stream takes.
 _WINDOW_BATCHES = 32
@@ -76,15 +76,15 @@ def twice(items: Iterator[Any]) -> tuple[Iterator[Any], Iterator[Any]]:
 
 
 def overlapped(
-    model: LoadedModel, launch: Launch, batches: Iterable[tuple[Batch, Tag]]
-) -> Iterator[tuple[Batch, Tag, Iterable[Any]]]:
+    model: LoadedModel, launch: Launch, batches: Iterable[tuple[PackedBatch, Tag]]
+) -> Iterator[tuple[PackedBatch, Tag, Iterable[Any]]]:
     """Each batch and its tag, in order, with the results of `launch(batch)()` under the mesh."""
 
-    def start(batch: Batch) -> Callable[[], Iterable[Any]]:
+    def start(batch: PackedBatch) -> Callable[[], Iterable[Any]]:
         with model.under_mesh():
             return launch(batch)
 
-    def run(batch: Batch) -> list[Any]:
+    def run(batch: PackedBatch) -> list[Any]:
         return list(start(batch)())
 
     # Programs that span devices must reach them all in one order, so they stay on this thread.
@@ -93,7 +93,9 @@ def overlapped(
         len(x.devices()) == 1 for x in arrays
     )
     has_threads = alone and target_device().platform == "cpu"
-    running: collections.deque[tuple[Batch, Tag, Callable[[], Iterable[Any]]]] = collections.deque()
+    running: collections.deque[tuple[PackedBatch, Tag, Callable[[], Iterable[Any]]]] = (
+        collections.deque()
+    )
     threads = ThreadPoolExecutor(_CPU_THREADS, "batch")
     try:
         for batch, tag in batches:

@@ -13,7 +13,7 @@ from flaxmodels.loading.loaded_model import to_host
 from flaxmodels.models import Model
 from flaxmodels.pipelines.base import Job, Pipeline, as_text, finite, sigmoid, softmax
 from flaxmodels.pipelines.keywords import takes_defaults
-from flaxmodels.pipelines.packing import Batch, slots
+from flaxmodels.pipelines.packing import PackedBatch, slots
 from flaxmodels.targets.classes import MULTIPLE, REGRESSION
 from flaxmodels.tokenizer.backend import TextOrPair
 
@@ -78,7 +78,7 @@ class TextClassificationPipeline(Pipeline):
         progress: bool | None = None,
     ) -> Iterator[np.ndarray]:
         """Float32 [labels] for each input, under the options of `stream`."""
-        job = Job(self._launch, self._limit(max_length), truncation, read=_text_or_pair)
+        job = Job(self._launch, self.limit(max_length), truncation, read=_text_or_pair)
         return self._run(inputs, job, progress)
 
     def _usual_function(self) -> str:
@@ -87,7 +87,7 @@ class TextClassificationPipeline(Pipeline):
             return "none"
         return "sigmoid" if config.problem_type == MULTIPLE or config.num_labels == 1 else "softmax"
 
-    def _launch(self, batch: Batch) -> Callable[[], np.ndarray]:
+    def _launch(self, batch: PackedBatch) -> Callable[[], np.ndarray]:
         logits = _classify(self.model.model, self.model.params, batch.input_ids, batch.segment_ids)
         places = [at.row for at in batch.places], [at.slot for at in batch.places]
         return lambda: finite(to_host(logits)[places])

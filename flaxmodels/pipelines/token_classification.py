@@ -11,9 +11,9 @@ from flaxmodels.errors import UserError, check_choice
 from flaxmodels.pipelines.base import Encoded, Pipeline, as_text, softmax, token_logits
 from flaxmodels.pipelines.entities import STRATEGIES, TaggedText
 from flaxmodels.pipelines.keywords import takes_defaults
-from flaxmodels.targets.windows import settled_stride, stitched, windows
+from flaxmodels.targets.windows import resolved_stride, stitched, windows
 from flaxmodels.targets.words import OUTSIDE
-from flaxmodels.tokenizer.frames import Tokens
+from flaxmodels.tokenizer.frames import LocatedTokens
 
 Input = str | Sequence[str]
 
@@ -61,7 +61,7 @@ class TokenClassificationPipeline(Pipeline):
         ignored = {ignored} if isinstance(ignored, str) else set(ignored)
         names = [str(name) for name in self.model.config.id2label.values()]
 
-        def result(item: Input, tokens: Tokens, logits: np.ndarray) -> list[dict[str, Any]]:
+        def result(item: Input, tokens: LocatedTokens, logits: np.ndarray) -> list[dict[str, Any]]:
             if not isinstance(item, str):
                 starts = np.array([0, *itertools.accumulate(len(word) + 1 for word in item)])
                 tokens = tokens._replace(offsets=tokens.offsets + starts[tokens.words, None])
@@ -79,10 +79,10 @@ class TokenClassificationPipeline(Pipeline):
         max_length: int | None = None,
         stride: int | None = None,
         progress: bool | None = None,
-    ) -> Iterator[tuple[Input, Tokens, np.ndarray]]:
+    ) -> Iterator[tuple[Input, LocatedTokens, np.ndarray]]:
         """Each input, its tokens and their logits [tokens, labels], under `stream`'s options."""
-        limit, frame = self._limit(max_length), self.tokenizer.frame()
-        overlap = settled_stride(stride, limit)
+        limit, frame = self.limit(max_length), self.tokenizer.frame()
+        overlap = resolved_stride(stride, limit)
         locate: Any = self.tokenizer.locate_words if is_split_into_words else self.tokenizer.locate
 
         def tokenize(items: list[Input], places: list[str]) -> list[Encoded]:

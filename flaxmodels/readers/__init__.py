@@ -36,12 +36,13 @@ from flaxmodels.readers.examples import (
 )
 from flaxmodels.readers.lines import decode_lines, read_lines
 from flaxmodels.readers.records import Record, is_plain_text, read_records
-from flaxmodels.readers.sources import Source, source_files
+from flaxmodels.readers.sources import DataSource, source_files
 
 __all__ = [
     "Answer",
     "Beir",
     "Conversation",
+    "DataSource",
     "Document",
     "Labelled",
     "Pair",
@@ -49,7 +50,6 @@ __all__ = [
     "Question",
     "Record",
     "ScoredPair",
-    "Source",
     "Tagged",
     "Text",
     "decode_lines",

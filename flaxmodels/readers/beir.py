@@ -7,13 +7,14 @@ from typing import NamedTuple
 from etils import epath
 
 from flaxmodels.errors import UserError
+from flaxmodels.io.paths import Location
 from flaxmodels.readers.columns import Columns
 from flaxmodels.readers.records import read_rows
-from flaxmodels.readers.sources import Location, beir_files, locate
-from flaxmodels.readers.values import Row
+from flaxmodels.readers.sources import beir_files, locate
+from flaxmodels.readers.values import DataRow
 
 _ENTRY = {"id": "_id id docid qid", "text": "text contents query", "title?": "title"}
-_JUDGEMENT = {
+_JUDGMENT = {
     "query-id": "query-id qid",
     "corpus-id": "corpus-id doc-id pid",
     "score": "score relevance",
@@ -57,7 +58,7 @@ def read_beir(folder: Location, split: str | None = "test") -> Beir:
         )
     texts = {identifier: row.text("text") for identifier, row in _entries(files["queries"][0])}
     qrels: dict[str, dict[str, int]] = {}
-    for row in read_rows(files["qrels"], None, Columns([_JUDGEMENT], hint="a header row")):
+    for row in read_rows(files["qrels"], None, Columns([_JUDGMENT], hint="a header row")):
         query, document = row.identifier("query-id"), row.identifier("corpus-id")
         score = row.number("score")
         if query not in texts:
@@ -70,7 +71,7 @@ def read_beir(folder: Location, split: str | None = "test") -> Beir:
     return Beir(queries, qrels, [*files["corpus"], *files["queries"], *files["qrels"]])
 
 
-def _entries(path: epath.Path) -> Iterator[tuple[str, Row]]:
+def _entries(path: epath.Path) -> Iterator[tuple[str, DataRow]]:
     seen: set[str] = set()
     for row in read_rows(path, None, Columns([_ENTRY], hint="BEIR's keys, _id and text")):
         if (identifier := row.identifier("id")) in seen:

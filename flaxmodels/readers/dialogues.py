@@ -9,8 +9,8 @@ from flaxmodels.readers.columns import Columns
 from flaxmodels.readers.json_files import json_document
 from flaxmodels.readers.lines import read_lines
 from flaxmodels.readers.records import read_rows
-from flaxmodels.readers.sources import Source
-from flaxmodels.readers.values import Record, Row
+from flaxmodels.readers.sources import DataSource
+from flaxmodels.readers.values import DataRow, Record
 
 Messages = tuple[dict[str, Any], ...]
 
@@ -51,7 +51,7 @@ class Preference(NamedTuple):
 
 
 def read_conversations(
-    source: Source, *, split: str | None = None, columns: Mapping[str, str] | None = None
+    source: DataSource, *, split: str | None = None, columns: Mapping[str, str] | None = None
 ) -> Iterator[Conversation]:
     layouts = [
         {"messages": "messages conversations conversation", "tools?": "tools", **_EARLIER},
@@ -85,12 +85,12 @@ def read_messages(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
     """One chat: a JSON list of messages, or an object that has it under `messages`."""
     document = json_document(read_lines(path), str(path))
     fields = document if isinstance(document, dict) else {"messages": document}
-    row = Row(Record(fields, str(path)), {"messages": "messages"})
+    row = DataRow(Record(fields, str(path)), {"messages": "messages"})
     return list(_messages(row, "messages", None))
 
 
 def read_preferences(
-    source: Source, *, split: str | None = None, columns: Mapping[str, str] | None = None
+    source: DataSource, *, split: str | None = None, columns: Mapping[str, str] | None = None
 ) -> Iterator[Preference]:
     """Where both replies repeat the prompt, or a record has none, it is what they start with."""
     layout = {
@@ -127,11 +127,11 @@ def read_preferences(
         yield Preference(with_earlier, chosen, rejected, plain, row.place, joined)
 
 
-def _with_input(row: Row, detail: str) -> str:
+def _with_input(row: DataRow, detail: str) -> str:
     return f"{row.text('prompt')}\n\n{detail}" if detail.strip() else row.text("prompt")
 
 
-def _exchange(row: Row, detail: str, completion: str) -> Conversation:
+def _exchange(row: DataRow, detail: str, completion: str) -> Conversation:
     prompt = _with_input(row, detail)
     messages = _with_earlier(row, _message("user", prompt) + _message("assistant", completion))
     if len(messages) > 2:
@@ -143,7 +143,7 @@ def _message(speaker: str, content: str) -> Messages:
     return ({"role": speaker, "content": content},)
 
 
-def _with_earlier(row: Row, messages: Messages) -> Messages:
+def _with_earlier(row: DataRow, messages: Messages) -> Messages:
     """After any system prompt, and Alpaca's `history` of [instruction, reply] pairs."""
     history = row.nested("history") or []
     if not (
@@ -168,7 +168,7 @@ def _are_messages(value: Any) -> bool:
     )
 
 
-def _messages(row: Row, role: str, speaker: str | None) -> Messages:
+def _messages(row: DataRow, role: str, speaker: str | None) -> Messages:
     """A field's messages. Given a `speaker`, a text is one of theirs."""
     value = row.text_or_nested(role) if speaker else row.nested(role)
     if not _are_messages(value):

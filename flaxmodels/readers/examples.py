@@ -10,8 +10,8 @@ from flaxmodels.errors import UserError
 from flaxmodels.readers.beir import Beir, read_beir
 from flaxmodels.readers.columns import Columns, Layout, folded
 from flaxmodels.readers.records import read_rows
-from flaxmodels.readers.sources import Source, beir_files, locate
-from flaxmodels.readers.values import Label, Row
+from flaxmodels.readers.sources import DataSource, beir_files, locate
+from flaxmodels.readers.values import DataRow, Label
 
 Named = Mapping[str, str] | None
 
@@ -92,7 +92,7 @@ class Pair(NamedTuple):
 
 
 def read_texts(
-    source: Source, *, split: str | None = None, columns: Named = None
+    source: DataSource, *, split: str | None = None, columns: Named = None
 ) -> Iterator[Text]:
     """The text of each record. A plain text file is one."""
     for row in read_rows(source, split, Columns(TEXTS[-1:], columns), "document"):
@@ -100,7 +100,11 @@ def read_texts(
 
 
 def read_inputs(
-    source: Source, layouts: Sequence[Layout], *, split: str | None = None, columns: Named = None
+    source: DataSource,
+    layouts: Sequence[Layout],
+    *,
+    split: str | None = None,
+    columns: Named = None,
 ) -> Iterator[tuple[dict[str, str], str]]:
     """Each record's texts by role, for a pipeline, and its place."""
     for row in _noted(read_rows(source, split, Columns(_as_named(layouts, columns), columns))):
@@ -108,7 +112,7 @@ def read_inputs(
 
 
 def read_labelled(
-    source: Source, *, split: str | None = None, columns: Named = None
+    source: DataSource, *, split: str | None = None, columns: Named = None
 ) -> Iterator[Labelled]:
     layouts = [
         *(texts | {"label": _LABEL} for texts in (*_TEXT_PAIRS, {"text": _TEXT})),
@@ -128,7 +132,7 @@ def read_labelled(
 
 
 def read_scored_pairs(
-    source: Source, *, split: str | None = None, columns: Named = None
+    source: DataSource, *, split: str | None = None, columns: Named = None
 ) -> Iterator[ScoredPair]:
     layouts = [texts | {"score": _SCORE} for texts in _TEXT_PAIRS]
     layouts.append({"text": "0", "text_pair": "1", "score": "2"})
@@ -138,7 +142,7 @@ def read_scored_pairs(
 
 
 def read_tagged(
-    source: Source, *, split: str | None = None, columns: Named = None
+    source: DataSource, *, split: str | None = None, columns: Named = None
 ) -> Iterator[Tagged]:
     """Sentences with a tag for each word. A plain text file is read as CoNLL."""
     layout = {"words": "tokens words token word", "tags": "ner_tags tags labels ner tag label"}
@@ -154,7 +158,7 @@ def read_tagged(
 
 
 def read_questions(
-    source: Source, *, split: str | None = None, columns: Named = None
+    source: DataSource, *, split: str | None = None, columns: Named = None
 ) -> Iterator[Question]:
     layout = _QUESTION | {
         "answers": "answers answer answer_text",
@@ -168,9 +172,9 @@ def read_questions(
 
 
 def read_pairs(
-    source: Source, *, split: str | None = None, columns: Named = None
+    source: DataSource, *, split: str | None = None, columns: Named = None
 ) -> Iterator[Pair]:
-    """Queries, each with a text that it should find. A BEIR folder has one for each judgement."""
+    """Queries, each with a text that it should find. A BEIR folder has one for each judgment."""
     layout = {
         "query": "query anchor question",
         "positive": "positive pos positives document passage context answer",
@@ -197,7 +201,7 @@ class _Spellings:
     def __init__(self) -> None:
         self._first: dict[str, tuple[str, str]] = {}
 
-    def read(self, row: Row, role: str, value: Any) -> Label:
+    def read(self, row: DataRow, role: str, value: Any) -> Label:
         label = row.as_label(role, value)
         if isinstance(label, str) and len(label) > 1:
             key = unicodedata.normalize("NFKC", label).casefold().removesuffix(".")
@@ -213,7 +217,7 @@ def _as_named(layouts: Sequence[Layout], columns: Named) -> list[Layout]:
     return [x for x in layouts if not is_alone or x.get("text_pair") in (None, "text_pair")]
 
 
-def _noted(rows: Iterator[Row]) -> Iterator[Row]:
+def _noted(rows: Iterator[DataRow]) -> Iterator[DataRow]:
     """Says which columns are read if some are not, and counts empty texts.
 
     Large data sets have a few of those, but so has a table's row of units.
@@ -235,12 +239,12 @@ def _noted(rows: Iterator[Row]) -> Iterator[Row]:
         )
 
 
-def _items(row: Row, role: str) -> list[Any]:
+def _items(row: DataRow, role: str) -> list[Any]:
     value = row.nested(role)
     return value if isinstance(value, list) else row.text(role).split()
 
 
-def _answers(row: Row) -> tuple[Answer, ...]:
+def _answers(row: DataRow) -> tuple[Answer, ...]:
     if (value := row.nested("answers")) is None:
         return ()
     if isinstance(value, dict) and isinstance(texts := value.get("text"), list):
@@ -264,18 +268,18 @@ def _answers(row: Row) -> tuple[Answer, ...]:
     return tuple(answers)
 
 
-def _texts(row: Row, role: str, value: Any) -> tuple[str, ...]:
+def _texts(row: DataRow, role: str, value: Any) -> tuple[str, ...]:
     values = value if isinstance(value, list) else [] if value in (None, "") else [value]
     return tuple(row.as_text(role, each) for each in values)
 
 
-def _text_or_texts(row: Row, role: str) -> Any:
+def _text_or_texts(row: DataRow, role: str) -> Any:
     value = row.text_or_nested(role)
     is_list = isinstance(value, list) and all(isinstance(each, str) for each in value)
     return value if is_list else row[role]
 
 
-def _negatives(row: Row) -> tuple[str, ...]:
+def _negatives(row: DataRow) -> tuple[str, ...]:
     numbered = [v for name, v in row.fields.items() if re.fullmatch(r"negative\d+", folded(name))]
     parts = [_text_or_texts(row, "negatives"), *numbered] if "negatives" in row else []
     return tuple(dict.fromkeys(text for part in parts for text in _texts(row, "negatives", part)))

@@ -10,9 +10,9 @@ from flaxmodels.readers.columns import Columns, folded
 from flaxmodels.readers.json_files import json_line_records, json_records
 from flaxmodels.readers.lines import decode_lines, opened, read_lines
 from flaxmodels.readers.parquet import parquet_records
-from flaxmodels.readers.sources import Source, Split, files_at, locate
+from flaxmodels.readers.sources import DataSource, Split, files_at, locate
 from flaxmodels.readers.tables import conll_records, table_records
-from flaxmodels.readers.values import Record, Row
+from flaxmodels.readers.values import DataRow, Record
 
 _CODECS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd"}
 _SEPARATORS = {"csv": ",", "tsv": "\t"}
@@ -21,15 +21,15 @@ _UNREAD = ("xlsx", "xls", "arrow", "zip", "tar", "tgz", "bz2", "xz", "pdf", "doc
 _FORMATS = "CSV, TSV, JSON, JSON Lines or Parquet"
 
 
-def read_records(source: Source, *, split: str | None = None) -> Iterator[Record]:
+def read_records(source: DataSource, *, split: str | None = None) -> Iterator[Record]:
     """Each record's fields, as they stand in the file."""
     for row in read_rows(source, split, Columns([{}])):
         yield Record(row.fields, row.place)
 
 
 def read_rows(
-    source: Source, split: str | None, columns: Columns, plain_text: str | None = None
-) -> Iterator[Row]:
+    source: DataSource, split: str | None, columns: Columns, plain_text: str | None = None
+) -> Iterator[DataRow]:
     """Every file's records; each must have some. On `plain_text`, see `file_rows`."""
     files = [file for located in locate(source, split) for file in files_at(*located)]
     if not files:
@@ -44,7 +44,7 @@ def read_rows(
 
 def file_rows(
     path: epath.Path, columns: Columns, split: Split, plain_text: str | None = None
-) -> Iterator[Row]:
+) -> Iterator[DataRow]:
     """One file's records.
 
     `plain_text` says what a file of no known format is: "document" for one text, "conll",
@@ -60,7 +60,7 @@ def file_rows(
                 raise UserError(
                     f"{record.place}: no field {first[role]!r}, as earlier records have."
                 )
-        yield Row(record, last := names)
+        yield DataRow(record, last := names)
 
 
 def is_plain_text(path: epath.Path) -> bool:

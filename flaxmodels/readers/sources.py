@@ -11,10 +11,9 @@ import fsspec
 from etils import epath
 
 from flaxmodels.errors import UserError
-from flaxmodels.io.paths import as_path, in_bucket
+from flaxmodels.io.paths import Location, as_path, in_bucket
 
-Location = str | os.PathLike[str]
-Source = Location | Sequence[Location]
+DataSource = Location | Sequence[Location]
 
 _VALIDATION = ("validation", "val", "valid", "dev")
 # The names that will do for a split that the user has not named, best first.
@@ -59,7 +58,7 @@ class Split(NamedTuple):
             raise UserError(f"{where} has no splits, so it has no {self.named[0]!r}.")
 
 
-def locate(source: Source, usual: str | None) -> list[tuple[epath.Path, Split]]:
+def locate(source: DataSource, usual: str | None) -> list[tuple[epath.Path, Split]]:
     """Each path of a source, apart from the splits that follow its `#`."""
     located = []
     for location in [source] if isinstance(source, str | os.PathLike) else source:
@@ -115,7 +114,7 @@ def beir_files(path: epath.Path, split: Split) -> dict[str, list[epath.Path]] | 
     return found
 
 
-def source_files(source: Source, *, split: str | None = None) -> list[epath.Path]:
+def source_files(source: DataSource, *, split: str | None = None) -> list[epath.Path]:
     """The files that reading `source` opens."""
     files: list[epath.Path] = []
     for path, wanted in locate(source, split):

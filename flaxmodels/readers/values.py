@@ -46,7 +46,7 @@ class ClassName(str):
         return named
 
 
-class Row:
+class DataRow:
     """A record, and the name of the field that plays each role."""
 
     def __init__(self, record: Record, names: Mapping[str, str]) -> None:

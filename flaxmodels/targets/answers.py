@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from flaxmodels.errors import UserError
-from flaxmodels.targets.windows import Window, windows
+from flaxmodels.targets.windows import TextWindow, windows
 from flaxmodels.targets.words import trimmed
 from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.tokenizer.frames import Frame
@@ -25,7 +25,7 @@ class Passage(NamedTuple):
 
     context: str
     offsets: np.ndarray
-    windows: list[Window]
+    windows: list[TextWindow]
 
 
 class Span(NamedTuple):

@@ -12,7 +12,7 @@ from flaxmodels.tokenizer.frames import Frame, overlapping_spans
 _USUAL_STRIDE = 128
 
 
-class Window(NamedTuple):
+class TextWindow(NamedTuple):
     """A row of `ids` that holds the text's tokens `seen`, from its position `lead` on.
 
     It answers for the tokens `owned`: those that have more context here than in its neighbours.
@@ -32,27 +32,27 @@ class Window(NamedTuple):
         return values[self.position(tokens.start) : self.position(tokens.stop)]
 
 
-def settled_stride(stride: int | None, limit: int) -> int:
+def resolved_stride(stride: int | None, limit: int) -> int:
     """The tokens that neighbouring windows of `limit` share: by default a third, at most 128."""
     if stride is not None and not 0 <= stride < limit:
         raise UserError(f"The stride must be from 0 to {limit - 1}, not {stride}.")
     return min(limit // 3, _USUAL_STRIDE) if stride is None else stride
 
 
-def windows(ids: list[int], frame: Frame, limit: int, stride: int) -> list[Window]:
+def windows(ids: list[int], frame: Frame, limit: int, stride: int) -> list[TextWindow]:
     """Rows of at most `limit` tokens that hold all of `ids`. An empty text has none."""
     if (room := limit - frame.size) < 1:
         raise UserError(f"A length of {limit} tokens leaves no room for text.")
     spans = overlapping_spans(len(ids), room, stride if stride < room else room // 2)
     borders = [0, *((a.stop + b.start) // 2 for a, b in itertools.pairwise(spans)), len(ids)]
     return [
-        Window(frame.around(ids[span]), len(frame.before), span, slice(*ends))
+        TextWindow(frame.around(ids[span]), len(frame.before), span, slice(*ends))
         for span, ends in zip(spans, itertools.pairwise(borders), strict=True)
         if ids
     ]
 
 
-def stitched(parts: Sequence[Window], values: Sequence[np.ndarray], width: int) -> np.ndarray:
+def stitched(parts: Sequence[TextWindow], values: Sequence[np.ndarray], width: int) -> np.ndarray:
     """[tokens, width] for the whole text, from each window's [row, width]."""
     owned = (part.part(own, part.owned) for part, own in zip(parts, values, strict=True))
     return np.concatenate([np.zeros((0, width), np.float32), *owned])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flaxmodels.tokenizer.frames import Tokens
+from flaxmodels.tokenizer.frames import LocatedTokens
 
 OUTSIDE = "O"
 
@@ -42,7 +42,7 @@ def entities(tags: Sequence[str]) -> list[Entity]:
     return found
 
 
-def first_tokens(tokens: Tokens) -> tuple[np.ndarray, np.ndarray]:
+def first_tokens(tokens: LocatedTokens) -> tuple[np.ndarray, np.ndarray]:
     """The words that have any token, and the first of each, which carries the word's tag."""
     return np.unique(np.asarray(tokens.words), return_index=True)
 

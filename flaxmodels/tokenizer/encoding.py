@@ -7,9 +7,9 @@ import numpy as np
 
 from flaxmodels.errors import UserError
 from flaxmodels.tokenizer.backend import Truncation
-from flaxmodels.tokenizer.frames import Frame, Tokens, kept_spans, overlapping_spans
+from flaxmodels.tokenizer.frames import Frame, LocatedTokens, kept_spans, overlapping_spans
 
-Columns = dict[str, list[Any]]
+EncodedFields = dict[str, list[Any]]
 
 # What special tokens and padding hold in each column.
 _BLANKS = {"offset_mapping": (0, 0), "word_ids": None, "sequence_ids": None}
@@ -20,7 +20,7 @@ class BatchEncoding(dict[str, Any]):
     """`input_ids`, `attention_mask` and what else was asked for, by key or by attribute."""
 
     @classmethod
-    def of(cls, columns: Columns, tensors: str | None, is_batch: bool) -> Self:
+    def of(cls, columns: EncodedFields, tensors: str | None, is_batch: bool) -> Self:
         kept = {name: rows for name, rows in columns.items() if _BLANKS.get(name, 0) is not None}
         if tensors:
             encoding = cls({name: _array(rows, tensors) for name, rows in kept.items()})
@@ -48,11 +48,11 @@ class BatchEncoding(dict[str, Any]):
 
 
 def located_rows(
-    inputs: Sequence[tuple[list[Tokens], Frame]], cut: Truncation | None, stride: int | None
-) -> Columns:
+    inputs: Sequence[tuple[list[LocatedTokens], Frame]], cut: Truncation | None, stride: int | None
+) -> EncodedFields:
     """A row for each text or pair, or with a `stride` as many as hold all of its tokens."""
     names = ["input_ids", "offset_mapping", "sequence_ids", *([] if stride is None else [_SAMPLE])]
-    columns: Columns = {name: [] for name in names}
+    columns: EncodedFields = {name: [] for name in names}
     for sample, (texts, frame) in enumerate(inputs):
         for spans in _spans([len(text.ids) for text in texts], frame, cut, stride):
             parts = list(zip(texts, spans, strict=True))
@@ -70,7 +70,7 @@ def located_rows(
     return columns
 
 
-def padded(columns: Columns, length: int, pad_id: int | None, side: str) -> Columns:
+def padded(columns: EncodedFields, length: int, pad_id: int | None, side: str) -> EncodedFields:
     """The columns and their `attention_mask`, with no row shorter than `length`."""
     ids = columns["input_ids"]
     columns = {"input_ids": ids, "attention_mask": [[1] * len(row) for row in ids], **columns}

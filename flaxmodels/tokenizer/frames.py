@@ -9,7 +9,7 @@ from flaxmodels.errors import UserError
 from flaxmodels.tokenizer.backend import Truncation
 
 
-class Tokens(NamedTuple):
+class LocatedTokens(NamedTuple):
     """A text's tokens, without special ones.
 
     Attributes:

@@ -18,7 +18,7 @@ from flaxmodels.io.paths import as_path
 from flaxmodels.io.writing import json_bytes, staged_folder
 from flaxmodels.tokenizer.backend import TextOrPair, Truncation
 from flaxmodels.tokenizer.encoding import BatchEncoding, located_rows, padded
-from flaxmodels.tokenizer.frames import Frame, Tokens, kept_spans
+from flaxmodels.tokenizer.frames import Frame, LocatedTokens, kept_spans
 from flaxmodels.tokenizer.inputs import check_text, texts_or_pairs, word_lists
 from flaxmodels.tokenizer.offsets import Spellings
 from flaxmodels.tokenizer.portable import with_prefix_space
@@ -213,13 +213,15 @@ class Tokenizer(Vocabulary):
             raise UserError(f"max_length={cut.max_length} leaves no room for the special tokens.")
         return rows
 
-    def locate(self, texts: Sequence[str], **options: Any) -> list[Tokens]:
+    def locate(self, texts: Sequence[str], **options: Any) -> list[LocatedTokens]:
         """Each text's tokens with their offsets, which take in a token's leading space."""
         rows = self.encode_batch(texts, add_special_tokens=False, **options)
         pairs = zip(texts, rows, strict=True)
-        return [Tokens(ids, self._spellings.offsets(text, ids)) for text, ids in pairs]
+        return [LocatedTokens(ids, self._spellings.offsets(text, ids)) for text, ids in pairs]
 
-    def locate_words(self, sentences: Sequence[Sequence[str]], **options: Any) -> list[Tokens]:
+    def locate_words(
+        self, sentences: Sequence[Sequence[str]], **options: Any
+    ) -> list[LocatedTokens]:
         """As `locate`, for texts that are split into words. Each word is encoded alone."""
         for number, sentence in enumerate(sentences, 1):
             if isinstance(sentence, str) or not isinstance(sentence, Iterable):
@@ -229,10 +231,10 @@ class Tokenizer(Vocabulary):
         distinct = list(dict.fromkeys(itertools.chain.from_iterable(sentences)))
         known = dict(zip(distinct, self.locate(distinct, **options), strict=True))
 
-        def joined(words: list[Tokens]) -> Tokens:
+        def joined(words: list[LocatedTokens]) -> LocatedTokens:
             offsets = np.concatenate([np.zeros((0, 2), int), *(word.offsets for word in words)])
             owners = np.repeat(np.arange(len(words)), [len(word.ids) for word in words] or 0)
-            return Tokens([number for word in words for number in word.ids], offsets, owners)
+            return LocatedTokens([number for word in words for number in word.ids], offsets, owners)
 
         return [joined([known[word] for word in sentence]) for sentence in sentences]
 

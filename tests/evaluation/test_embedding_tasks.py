@@ -12,7 +12,7 @@ from scipy import stats
 
 import flaxmodels as fm
 from flaxmodels.evaluation import retrieval
-from flaxmodels.evaluation.correlation import pearson, spearman
+from flaxmodels.evaluation.metrics import pearson, ranking_metrics, spearman
 from tests.evaluation import samples
 from tests.evaluation.samples import benchmarks, small_beir, write_beir, write_lines
 from tests.support.checkpoints import edit_json, tiny_loaded, torch_folder
@@ -64,7 +64,7 @@ def test_metrics_equal_those_of_trec_eval(judged):
     run = {query: {str(d): -float(d) for d in range(120)} for query in qrels}
     ranks = {(query, d): int(d) + 1 for query, row in run.items() for d in row}
     expected = benchmarks("pytorch_eval").trec_metrics(qrels, run)
-    assert retrieval.ranking_metrics(qrels, ranks) == pytest.approx(expected)
+    assert ranking_metrics(qrels, ranks) == pytest.approx(expected)
 
 
 def test_ranks_ignore_batch_size_order_and_devices_even_among_copies(folder, tmp_path, monkeypatch):

@@ -253,8 +253,8 @@ def test_four_devices_generate_what_one_does(axes, m, saved):
             sharded.generate(IDS[3:], **settings), m.generate(IDS[3:], **settings)
         )
     else:
-        rows = [batch.Row(prompt, 0, 2, None) for prompt in PROMPTS]
-        running = batch.Batch(sharded, GenerationConfig.of(sharded, **settings), rows, 4)
+        rows = [batch.Request(prompt, 0, 2, None) for prompt in PROMPTS]
+        running = batch.RequestBatch(sharded, GenerationConfig.of(sharded, **settings), rows, 4)
         list(running.run(is_watched=False))
         for stack in jax.tree.leaves(running.cache.stores):
             assert stack.addressable_shards[0].data.size == stack.size // 4

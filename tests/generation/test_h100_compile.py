@@ -66,7 +66,7 @@ def test_27b_generates_at_full_context(cards, quantize, batch):
     prefill = compiled(lambda p, c, *x: steps.prefill(model, CONTEXT, p, c, None, *x), ids, ids > 0)
     settings = GenerationConfig(do_sample=True, top_p=0.9, eos_token_id=(1, 107))
     sampler = Sampler.of(settings, np.zeros((batch, 2), np.uint32))
-    progress = steps.Progress(ids[:, 0], ids[:, 0], None, np.int32(1))
+    progress = steps.DecodeState(ids[:, 0], ids[:, 0], None, np.int32(1))
     decode = compiled(lambda p, c, s, *x: steps.decode(model, p, s, c, *x), sampler, progress, 8)
 
     scratch = decode.memory_analysis().temp_size_in_bytes

@@ -11,7 +11,7 @@ import pytest
 import flaxmodels as fm
 from flaxmodels.generation import chat as chat_module
 from flaxmodels.generation.prompts import chat_ids, end_of_turn_ids, text_ids
-from flaxmodels.generation.text import GrowingText
+from flaxmodels.generation.text import IncrementalDecoder
 from flaxmodels.sharding import make_mesh
 from tests.support.checkpoints import run_command
 
@@ -26,7 +26,7 @@ def user(text):
 
 
 def streamed(tokenizer, ids, stops=(), prompt="é"):
-    text, pieces = GrowingText(tokenizer, tokenizer.encode(prompt), stops), []
+    text, pieces = IncrementalDecoder(tokenizer, tokenizer.encode(prompt), stops), []
     for token in ids:
         if not text.has_stopped:
             pieces.append(text.add(token))

@@ -28,7 +28,7 @@ def test_t2_pooling_reads_real_tokens(mask, expected):
 
 
 @jax.jit
-def survey(ids):
+def mismatches(ids):
     hidden = np.arange(12.0)[None, :, None]
     means = pool(hidden, "mean", None, ids, 12)
     return number_segments(None, ids)[0], segment_positions(ids)[0], means[0, :, 0]
@@ -39,7 +39,7 @@ def survey(ids):
 def test_a_text_is_a_run_of_one_id_that_padding_may_interrupt(ids):
     real = [index for index in range(12) if ids[index]]
     texts = [list(run) for _, run in itertools.groupby(real, ids.__getitem__)]
-    numbers, positions, means = map(np.asarray, survey(np.array([ids])))
+    numbers, positions, means = map(np.asarray, mismatches(np.array([ids])))
     assert count_segments([ids]) == max(len(texts), 1)
     assert np.flatnonzero(numbers).tolist() == real
     for slot, text in enumerate(texts):

@@ -7,14 +7,14 @@ import jax
 import numpy as np
 import pytest
 
-from flaxmodels.pipelines.packing import Batch
+from flaxmodels.pipelines.packing import PackedBatch
 from flaxmodels.pipelines.running import overlapped
 from flaxmodels.sharding import make_mesh
 from tests.support.checkpoints import tiny_loaded
 
 
 def batches(count, length=16):
-    return ((Batch(np.full((1, length), n), None, []), n) for n in range(count))
+    return ((PackedBatch(np.full((1, length), n), None, []), n) for n in range(count))
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="is about the CPU")

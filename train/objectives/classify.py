@@ -9,7 +9,7 @@ from flaxmodels import readers
 from flaxmodels.configs import ModelConfig
 from flaxmodels.configs.run import RunConfig
 from flaxmodels.errors import UserError
-from flaxmodels.evaluation.classification import class_metrics
+from flaxmodels.evaluation.metrics import class_metrics
 from flaxmodels.models.losses import sequence_loss
 from flaxmodels.targets import classes
 from flaxmodels.tokenizer import Tokenizer

@@ -9,10 +9,10 @@ from flaxmodels import readers
 from flaxmodels.configs import ModelConfig
 from flaxmodels.configs.run import RunConfig
 from flaxmodels.errors import UserError
-from flaxmodels.evaluation.ner import entity_metrics
+from flaxmodels.evaluation.metrics import entity_metrics
 from flaxmodels.models.losses import IGNORED, cross_entropy
 from flaxmodels.targets.classes import Classes, with_labels
-from flaxmodels.targets.windows import settled_stride, windows
+from flaxmodels.targets.windows import resolved_stride, windows
 from flaxmodels.targets.words import first_tokens
 from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.train.objectives.base import Batch, Params, Terms
@@ -53,7 +53,7 @@ class TagWords(RecordObjective):
         self, records: Sequence[readers.Tagged], tokenizer: Tokenizer
     ) -> Iterator[Example]:
         classes, limit = Classes(self.model.config), self.config.data.length
-        stride = settled_stride(self.config.objective.stride, limit)
+        stride = resolved_stride(self.config.objective.stride, limit)
         located = tokenizer.locate_words([record.words for record in records])
         for record, tokens in zip(records, located, strict=True):
             words, firsts = first_tokens(tokens)

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from flaxmodels import readers
-from flaxmodels.evaluation.qa import answer_metrics
+from flaxmodels.evaluation.metrics import answer_metrics
 from flaxmodels.models.losses import cross_entropy
 from flaxmodels.targets import answers
-from flaxmodels.targets.windows import Window, settled_stride
+from flaxmodels.targets.windows import TextWindow, resolved_stride
 from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.train.objectives.base import Batch, Params, Terms
 from flaxmodels.train.objectives.records import Example, RecordObjective, unpack
@@ -22,7 +22,7 @@ _RULED_OUT = -1e30
 class _Note(NamedTuple):
     question: readers.Question
     offsets: np.ndarray
-    window: Window
+    window: TextWindow
 
 
 class FindAnswers(RecordObjective):
@@ -37,7 +37,7 @@ class FindAnswers(RecordObjective):
         self, records: Sequence[readers.Question], tokenizer: Tokenizer
     ) -> Iterator[Example]:
         limit = self.config.data.length
-        stride = settled_stride(self.config.objective.stride, limit)
+        stride = resolved_stride(self.config.objective.stride, limit)
         pairs, places = [(r.question, r.context) for r in records], [r.place for r in records]
         passages = answers.passages(tokenizer, pairs, places, limit, stride)
         for record, passage in zip(records, passages, strict=True):

@@ -120,8 +120,8 @@ def trace_pytorch(name: str, folder: Folder, text: str | None, length: int | Non
 def _check_weights(folder: Folder, config: ModelConfig) -> None:
     """transformers would build whatever the config asks for, however large, and only then look."""
     weights = PyTorchWeights(tensors.from_folder(folder), TABLES[config.model_type])
-    head = stored_head(weights.survey, config, None if config.architectures else NO_HEAD)
-    faults = weights.survey(head, flat_shapes(config, head)).faults
+    head = stored_head(weights.mismatches, config, None if config.architectures else NO_HEAD)
+    faults = weights.mismatches(head, flat_shapes(config, head)).faults
     refuse_faults(
         f"{folder.label} does not match its config",
         [fault for each in faults.values() for fault in each],

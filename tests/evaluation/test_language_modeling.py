@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import flaxmodels as fm
 from flaxmodels.evaluation import log_probs
-from flaxmodels.evaluation.language_modelling import MaskedLoss, causal_probes
+from flaxmodels.evaluation.language_modeling import MaskedLoss, causal_probes
 from flaxmodels.sharding import make_mesh
 from tests.evaluation.samples import benchmarks, causal_tokenizer, sentences, write_lines
 from tests.support.checkpoints import tiny_loaded, tiny_tokenizer, torch_folder

@@ -1,15 +1,16 @@
 """How well a model predicts text: `perplexity` for causal models, and `mlm` for masked ones."""
 
+import dataclasses
 import math
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from flaxmodels import readers
 from flaxmodels.errors import UserError
-from flaxmodels.evaluation.log_probs import Answer, LogProbs, Probe
-from flaxmodels.evaluation.task import Data, Scores, Task
+from flaxmodels.evaluation.log_probs import LogProbs, Probe, TargetScores
+from flaxmodels.evaluation.task import RecordTask, Scores
 from flaxmodels.loading import LoadedModel
 from flaxmodels.tokenizer import Tokenizer
 
@@ -17,7 +18,9 @@ _CAUSAL_LENGTH, _MASKED_LENGTH = 2048, 512
 _TEXTS_AT_ONCE = 1024
 
 
-class _TextTask(Task):
+class _TextTask(RecordTask):
+    reader = readers.read_texts
+
     def _tokens(self, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
         """Each text's ids, without the special tokens that frame it."""
         for first in range(0, len(self.records), _TEXTS_AT_ONCE):
@@ -26,22 +29,12 @@ class _TextTask(Task):
                 yield np.array(ids, np.int32)
 
 
+@dataclasses.dataclass(kw_only=True)
 class Perplexity(_TextTask):
     """Next-token loss, in windows of `max_length` tokens that begin `stride` tokens apart."""
 
     head = "causal-lm"
-
-    def __init__(
-        self,
-        data: Data,
-        *,
-        split: str | None = None,
-        columns: Mapping[str, str] | None = None,
-        max_length: int | None = None,
-        stride: int | None = None,
-    ) -> None:
-        self.read(readers.read_texts, data, split, columns)
-        self.max_length, self.stride = max_length, stride
+    stride: int | None = None
 
     @classmethod
     def check(cls, model: LoadedModel) -> None:
@@ -54,7 +47,7 @@ class Perplexity(_TextTask):
     ) -> Scores:
         self.check(model)
         scorer = LogProbs(model, batch_tokens)
-        length, (bos, _) = scorer.window(self.max_length, _CAUSAL_LENGTH), _frame(scorer.tokenizer)
+        length, (bos, _) = scorer.limit(self.max_length, _CAUSAL_LENGTH), _frame(scorer.tokenizer)
         if length < max(len(bos), 1) + 1:
             raise UserError(f"max_length={length} leaves no token to predict.")
         if self.stride is not None and not 1 <= self.stride <= length:
@@ -73,34 +66,27 @@ class Perplexity(_TextTask):
         )
 
 
+@dataclasses.dataclass(kw_only=True)
 class MaskedLoss(_TextTask):
     """Loss and accuracy at the tokens that a seeded draw replaces with the mask token."""
 
     head = "masked-lm"
+    mask_ratio: float = 0.15
+    seed: int = 0
 
-    def __init__(
-        self,
-        data: Data,
-        *,
-        split: str | None = None,
-        columns: Mapping[str, str] | None = None,
-        max_length: int | None = None,
-        mask_ratio: float = 0.15,
-        seed: int = 0,
-    ) -> None:
-        if not 0 < mask_ratio <= 1:
-            raise UserError(f"mask_ratio must be above 0 and at most 1, not {mask_ratio}.")
-        if seed < 0:
-            raise UserError(f"seed must not be negative, but is {seed}.")
-        self.read(readers.read_texts, data, split, columns)
-        self.max_length, self.mask_ratio, self.seed = max_length, mask_ratio, seed
+    def __post_init__(self) -> None:
+        if not 0 < self.mask_ratio <= 1:
+            raise UserError(f"mask_ratio must be above 0 and at most 1, not {self.mask_ratio}.")
+        if self.seed < 0:
+            raise UserError(f"seed must not be negative, but is {self.seed}.")
+        super().__post_init__()
 
     def score(
         self, model: LoadedModel, batch_tokens: int | None = None, progress: bool | None = None
     ) -> Scores:
         self.check(model)
         scorer = LogProbs(model, batch_tokens)
-        length = scorer.window(self.max_length, _MASKED_LENGTH)
+        length = scorer.limit(self.max_length, _MASKED_LENGTH)
         probes = list(self.probes(scorer.tokenizer, length))
         loss, accuracy, tokens = _means(scorer(probes, progress))
         return Scores(
@@ -152,7 +138,7 @@ def _frame(tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
     return np.array(before, np.int32), np.array(after, np.int32)
 
 
-def _means(answers: Sequence[Answer]) -> tuple[float, float, int]:
+def _means(answers: Sequence[TargetScores]) -> tuple[float, float, int]:
     """The loss and the accuracy over all targets, and their number."""
     tokens = sum(len(answer.log_probs) for answer in answers)
     if not tokens:
