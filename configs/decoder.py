@@ -32,13 +32,6 @@ class DecoderConfig(ModelConfig):
             del data["is_causal"]
         return data
 
-    @classmethod
-    def _upgraded(cls, data: dict[str, Any]) -> dict[str, Any]:
-        if data.get("classifier_dropout") is None:
-            dropout = data.get("hidden_dropout")
-            data["classifier_dropout"] = cls.classifier_dropout if dropout is None else dropout
-        return data | {"attention_dropout": data.get("attention_dropout") or 0.0}
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SingleRopeConfig(DecoderConfig):
@@ -65,8 +58,11 @@ class SingleRopeConfig(DecoderConfig):
         scaling = checked("rope_scaling", data.pop("rope_scaling", None) or {}, Mapping[str, Any])
         older_theta = data.pop("rope_theta", None) or cls.default_theta[FULL]
         theta = rope.get("rope_theta", older_theta)
-        data["rope_parameters"] = {"rope_theta": theta, **(scaling or rope)}
-        return super()._upgraded(data)
+        if data.get("classifier_dropout") is None:
+            dropout = data.get("hidden_dropout")
+            data["classifier_dropout"] = cls.classifier_dropout if dropout is None else dropout
+        data["attention_dropout"] = data.get("attention_dropout") or 0.0
+        return data | {"rope_parameters": {"rope_theta": theta, **(scaling or rope)}}
 
     def _ropes_with(self, changed: Mapping[str, Any]) -> dict[str, Any]:
         return {"rope_theta": self.rope_parameters["rope_theta"], **changed}

@@ -60,7 +60,10 @@ class Gemma3TextConfig(DecoderConfig):
     norm_scale_offset: ClassVar[int] = 1
     scales_embeddings: ClassVar[bool] = True
     has_qk_norm: ClassVar[bool] = True
+    # Gemma 3 has no biases in its MLP and no token classifier, so these cannot be set.
     mlp_bias: ClassVar[bool] = False  # type: ignore[misc]
+    classifier_dropout: ClassVar[float] = 0.0  # type: ignore[misc]
+    token_classification_bias: ClassVar[bool] = False  # type: ignore[misc]
 
     vocab_size: Count = 262_208
     hidden_size: Width = 2304
@@ -118,6 +121,7 @@ class Gemma3TextConfig(DecoderConfig):
             depth = data.get("num_hidden_layers", cls.num_hidden_layers)
             data["layer_types"] = _global_every(period, checked("num_hidden_layers", depth, Depth))
         data["use_bidirectional_attention"] = data.get("use_bidirectional_attention") or False
+        data["attention_dropout"] = data.get("attention_dropout") or 0.0
         # transformers never applies this cap in Gemma 3, so it is no setting here.
         if data.get("attn_logit_softcapping") is None:
             data.pop("attn_logit_softcapping", None)
@@ -131,7 +135,7 @@ class Gemma3TextConfig(DecoderConfig):
         scaling = checked("rope_scaling", data.pop("rope_scaling", None) or {}, Mapping[str, Any])
         older_kind = {"rope_type": scaling["type"]} if "type" in scaling else {}
         ropes[FULL] |= {**older_kind, **scaling}
-        return super()._upgraded(data | {"rope_parameters": ropes})
+        return data | {"rope_parameters": ropes}
 
     def _default_layer_types(self) -> tuple[str, ...]:
         return _global_every(_PERIOD, self.num_hidden_layers)
