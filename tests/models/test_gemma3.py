@@ -15,7 +15,7 @@ from tests.generation.conftest import gemma_like_tokenizer
 from tests.models.test_decoders import CAUSAL, IDS
 from tests.models.test_parity import FULL, SEQUENCE, SLIDING, run_torch, torch
 from tests.support.checkpoints import assert_same_params, edit_json, torch_folder
-from tests.support.helpers import assert_close, tiny_settings, tiny_torch_model
+from tests.support.helpers import assert_close, tiny_settings, tiny_torch_model, torch_model
 from tests.train.tuning import tuning_config, write_records
 
 transformers = pytest.importorskip("transformers")
@@ -131,6 +131,20 @@ def test_a_text_config_takes_transformers_defaults(text):
         expected = transformers.Gemma3ForCausalLM(theirs).num_parameters()
     shapes = models.param_shapes(fm.Gemma3ForCausalLM(ours))
     assert sum(leaf.size for leaf in jax.tree.leaves(shapes)) == expected
+
+
+@pytest.mark.slow
+def test_logits_at_the_270m_shape_past_the_window():
+    widths = {"hidden_size": 640, "intermediate_size": 2048, "vocab_size": 262_144}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 1, "sliding_window": 512}
+    theirs = torch_model({"model_type": TEXT, "num_hidden_layers": 18, **widths, **heads}, CAUSAL)
+    ours = fm.load(theirs.state_dict(), config=theirs.config)
+    ids = np.random.default_rng(0).integers(262_144, size=(1, 640))
+    with torch.no_grad():
+        expected = run_torch(theirs, input_ids=ids, logits_to_keep=16).logits.numpy()
+    logits = np.asarray(ours(ids, logits_to_keep=16).logits)
+    print("Largest error:", np.abs(logits - expected).max(), "of", np.abs(expected).max())
+    assert_close(logits, expected)
 
 
 def test_the_bidirectional_window_is_halved_once_however_often_it_is_saved(tmp_path):
