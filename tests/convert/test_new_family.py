@@ -1,4 +1,4 @@
-"""The family that docs/architecture.md adds is a whole one."""
+"""The family that docs/changing-a-model.md adds is a whole one."""
 
 from unittest import mock
 
@@ -13,7 +13,7 @@ from tests.test_docs import ROOT, examples
 
 @pytest.fixture
 def mistral():
-    (code,) = (x.code for x in examples(ROOT / "docs/architecture.md") if "Mistral" in x.code)
+    (code,) = (x.code for x in examples(ROOT / "docs/changing-a-model.md") if "Mistral" in x.code)
     with (
         mock.patch.dict(families.FAMILIES),
         mock.patch.dict(families.TABLES),
