@@ -1,19 +1,26 @@
 """The chunked losses against a few lines of PyTorch in float64."""
 
+from types import SimpleNamespace
+
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from flaxmodels.errors import UserError
+from flaxmodels.layers.linear import Unembed
+from flaxmodels.models import Gemma2ForCausalLM, init_params
 from flaxmodels.train.objectives import vocabulary_loss
 from flaxmodels.train.objectives.vocabulary_loss import (
-    Lesson,
     Prediction,
+    TeacherTargets,
     cross_entropy_sum,
     label_log_probs,
     loss_sums,
+    predict,
 )
-from tests.support.helpers import assert_close
+from tests.support.helpers import assert_close, tiny_model
 
 torch = pytest.importorskip("torch")
 functional = torch.nn.functional
@@ -29,18 +36,29 @@ def three_chunks(monkeypatch):
     monkeypatch.setattr(vocabulary_loss, "CHUNK_LOGITS", VOCABULARY * 8)
 
 
+class Head(nn.Module):
+    soft_cap: float | None
+    config, dtype = SimpleNamespace(vocab_size=VOCABULARY), jnp.float32
+
+    @nn.compact
+    def predict(self, hidden):
+        decoder = Unembed(VOCABULARY, self.dtype, nn.initializers.zeros, True, name="decoder")
+        logits, cap = decoder(hidden, None), self.soft_cap
+        return cap * jnp.tanh(logits / cap) if cap else logits
+
+
 def drawn(width, soft_cap):
     rng = np.random.default_rng(width)
     shapes = (*TARGETS, width), (VOCABULARY, width), (VOCABULARY,)
     hidden, table, bias = (rng.standard_normal(shape, np.float32) for shape in shapes)
     bias -= 0 if soft_cap else 170  # Where UltraBERT's logits lie.
-    return Prediction(hidden, {"embedding": table, "bias": bias}, jnp.float32, soft_cap)
+    return Prediction(hidden, {"decoder": {"embedding": table, "bias": bias}}, Head(soft_cap))
 
 
 def in_torch(prediction):
     tensors = jax.tree.map(lambda x: torch.tensor(x).double().requires_grad_(), prediction)
-    logits = tensors.hidden @ tensors.decoder["embedding"].T + tensors.decoder["bias"]
-    cap = prediction.soft_cap
+    decoder, cap = tensors.params["decoder"], prediction.model.soft_cap
+    logits = tensors.hidden @ decoder["embedding"].T + decoder["bias"]
     return tensors, cap * torch.tanh(logits / cap) if cap else logits
 
 
@@ -88,11 +106,53 @@ def test_the_divergence_from_a_wider_teacher(caps, temperature, share):
     divergence = temperature**2 * each[LABELS != -100].sum()
     cross_entropy = token_losses(logits).sum()
 
-    lesson = Lesson(teacher, temperature, share)
-    found = jax.jit(loss_sums)(student, LABELS, lesson)
+    targets = TeacherTargets(teacher, temperature, share)
+    found = jax.jit(loss_sums)(student, LABELS, targets)
     assert_close(found.divergence, divergence)
     assert_close(found.cross_entropy, cross_entropy)
     expected = share * divergence + (1 - share) * cross_entropy
     assert_same_loss_and_gradients(
-        lambda each: loss_sums(each, LABELS, lesson).total, student, tensors, expected
+        lambda each: loss_sums(each, LABELS, targets).total, student, tensors, expected
     )
+
+
+class CosineHead(Gemma2ForCausalLM):
+    """A researcher's head, with a step before the projection and a new weight after it."""
+
+    @nn.compact
+    def predict(self, hidden, deterministic=True):
+        unit = hidden / jnp.linalg.norm(hidden, axis=-1, keepdims=True)
+        return self.param("gain", nn.initializers.constant(3.0), ()) * super().predict(unit)
+
+
+class SowingHead(Gemma2ForCausalLM):
+    def predict(self, hidden, deterministic=True):
+        self.sow("losses", "size", hidden.mean())
+        return super().predict(hidden)
+
+
+def with_head(head):
+    model = head(tiny_model("gemma2", "causal-lm", num_hidden_layers=1)[0].config)
+    hidden = RNG.standard_normal((*TARGETS, model.config.hidden_size), np.float32)
+    return model, init_params(model, jax.random.key(0)), hidden
+
+
+def test_a_changed_head_changes_the_loss_and_its_gradients():
+    model, params, hidden = with_head(CosineHead)
+
+    def chunked(params, hidden):
+        return cross_entropy_sum(predict(model, params, hidden), LABELS)
+
+    def plain(params, hidden):
+        log_probs = jax.nn.log_softmax(model.apply({"params": params}, hidden, method="predict"))
+        return -(log_probs * jax.nn.one_hot(LABELS, log_probs.shape[-1])).sum()
+
+    both = [jax.jit(jax.value_and_grad(loss, (0, 1)))(params, hidden) for loss in (chunked, plain)]
+    assert both[0][1][0]["gain"] != 0
+    jax.tree.map(assert_close, *both)
+
+
+def test_a_loss_that_the_head_sows_is_refused_and_not_lost():
+    model, params, hidden = with_head(SowingHead)
+    with pytest.raises(UserError, match="cannot sow a loss"):
+        jax.grad(lambda x: cross_entropy_sum(predict(model, params, x), LABELS))(hidden)

@@ -22,7 +22,7 @@ from flaxmodels.train.objectives.base import (
     exported,
     for_compute,
 )
-from flaxmodels.train.objectives.vocabulary_loss import Lesson, loss_sums, predict
+from flaxmodels.train.objectives.vocabulary_loss import TeacherTargets, loss_sums, predict
 
 if TYPE_CHECKING:
     from flaxmodels.tokenizer import Tokenizer
@@ -75,15 +75,17 @@ class LanguageModel(TextObjective):
         return counts | dict.fromkeys(_PARTS if self.teacher else (), counts[self.first_term])
 
     def sums(self, params: Params, frozen: Params, batch: Batch, key: jax.Array | None) -> Terms:
-        lessons = {self.first_term: self._lesson(frozen[TEACHER], batch)} if self.teacher else {}
+        taught = (
+            {self.first_term: self._teacher_targets(frozen[TEACHER], batch)} if self.teacher else {}
+        )
         params = for_compute(params, self.model.dtype)
         hidden, sums = self.hidden(params, batch, key), {}
         for term in self.coefficients:
             own = exported(params) | params.get(AUXILIARY, {}).get(term, {})
             prediction = predict(self.model, own, self.at_targets(hidden, batch, term))
-            losses = loss_sums(prediction, batch[f"labels/{term}"], lessons.get(term))
+            losses = loss_sums(prediction, batch[f"labels/{term}"], taught.get(term))
             sums[term] = losses.total
-            if term in lessons:
+            if term in taught:
                 sums |= {name: getattr(losses, name) for name in _PARTS}
         return sums
 
@@ -103,7 +105,7 @@ class LanguageModel(TextObjective):
             flops += rows[self.first_term] * taught / 3
         return flops
 
-    def _lesson(self, params: Params, batch: Batch) -> Lesson:
+    def _teacher_targets(self, params: Params, batch: Batch) -> TeacherTargets:
         assert self.teacher is not None
         model, batch = self.teacher.model, self.teachers_batch(batch)
         params = for_compute(params, model.dtype)
@@ -115,6 +117,6 @@ class LanguageModel(TextObjective):
         )
         hidden = self.at_targets(encoded.last_hidden_state, batch, self.first_term)
         config = self._config
-        return Lesson(
+        return TeacherTargets(
             predict(model, params, hidden), config.teacher_temperature, config.teacher_share
         )

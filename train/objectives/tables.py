@@ -16,7 +16,7 @@ from flax import struct
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
-from flaxmodels.layers.linear import Embed
+from flaxmodels.layers.linear import Embed, contract
 from flaxmodels.ops.matmul import Operator, project
 from flaxmodels.ops.per_device import on_each_device
 from flaxmodels.sharding import RULES, batch_shards, constrain, partition_spec, path_names
@@ -46,6 +46,27 @@ class Table(Operator):
         if ids.size % len(self.local):
             return _rows(self.padding_id, self.embedding, ids)
         return _look_up(self.padding_id, self.embedding, self.local, ids)
+
+
+class OutputTable(Operator):
+    """Stands in for a table that gives logits. Its gradient is float32, whatever the table's dtype.
+
+    Attributes:
+        embedding: the table [V, D], which itself gets no gradient.
+        local: as in `Table`.
+    """
+
+    embedding: jax.Array
+    local: jax.Array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.embedding.shape
+
+    def times(self, x: jax.Array, dtype: DTypeLike, output_dtype: DTypeLike) -> jax.Array:
+        grouped = x.reshape(len(self.local), -1, x.shape[-1])
+        logits = _logits(dtype, grouped, self.embedding, self.local)
+        return logits.reshape(*x.shape[:-1], -1).astype(output_dtype)
 
 
 def with_local_gradients(params: Any, padding_id: int | None) -> Any:
@@ -102,6 +123,22 @@ def _reduce_scatter(_: None, by_groups: jax.Array) -> tuple[jax.Array]:
 
 
 _zeros_by_group.defvjp(lambda table: (_zeros_by_group(table), None), _reduce_scatter)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _logits(dtype: DTypeLike, x: jax.Array, table: jax.Array, local: jax.Array) -> jax.Array:
+    return contract(x, table, (-1, 1), dtype, jnp.float32)
+
+
+def _logits_backward(
+    dtype: DTypeLike, inputs: tuple[jax.Array, jax.Array], d_logits: jax.Array
+) -> tuple[jax.Array, None, jax.Array]:
+    x, table = inputs
+    outer = functools.partial(contract, axes=(0, 0), dtype=dtype, output_dtype=jnp.float32)
+    return contract(d_logits, table, 1, dtype, x.dtype), None, jax.vmap(outer)(d_logits, x)
+
+
+_logits.defvjp(lambda dtype, *inputs: (_logits(dtype, *inputs), inputs[:2]), _logits_backward)
 
 
 def _rows(padding_id: int | None, table: jax.Array, ids: jax.Array) -> jax.Array:

@@ -1,34 +1,35 @@
 """Losses over the vocabulary, against labels or a teacher, a chunk of tokens at a time.
 
-A summed loss takes its gradients in the same pass, while a chunk's logits are at hand, so the
-logits are neither kept nor computed twice. Axes: G groups, one for each device's share of the
-batch (`by_shard` makes them); T targets in a group; D hidden; V vocabulary.
+The logits are those of the model's own `predict`. A summed loss takes its gradients in the same
+pass, while a chunk's logits are at hand, so the logits are neither kept nor computed twice.
+
+Axes: G groups, one for each device's share of the batch (`by_shard` makes them); T targets in a
+group; D hidden; V vocabulary.
 """
 
-import dataclasses
-import functools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import struct
+from flax import struct, traverse_util
 from jax.typing import DTypeLike
 
-from flaxmodels.layers.linear import contract
+from flaxmodels.errors import UserError
 from flaxmodels.models import Model
 from flaxmodels.models.losses import IGNORED
 from flaxmodels.ops.device import target_device
 from flaxmodels.sharding import constrain
 from flaxmodels.train.chips import CHIPS, known_chip
-from flaxmodels.train.objectives import tables
-from flaxmodels.train.objectives.tables import by_group
+from flaxmodels.train.objectives import sown, tables
 
 # 512 MiB of float32 on a device. Smaller chunks spend their time adding up the table's gradient.
 CHUNK_LOGITS = 1 << 27
 # An accelerator's chunks grow beyond that where they must, up to this share of its memory.
 _CHUNK_MEMORY_SHARE = 1 / 6
+
+Weights = dict[tuple[str, ...], jax.Array]
 
 
 @struct.dataclass
@@ -36,20 +37,18 @@ class Prediction:
     """Logits [G, T, V] that are not computed yet.
 
     Attributes:
-        hidden: [G, T, D], as the last projection reads it.
-        decoder: an `embedding` [V, D], and perhaps a `bias` [V].
-        dtype: what the matmuls compute in.
-        soft_cap: bounds the logits by `soft_cap * tanh(logits / soft_cap)`.
+        hidden: the final hidden states [G, T, D].
+        params: the weights that `model.predict` reads.
+        model: a masked or causal language model.
     """
 
     hidden: jax.Array
-    decoder: dict[str, Any]
-    dtype: DTypeLike = struct.field(pytree_node=False)
-    soft_cap: float | None = struct.field(pytree_node=False, default=None)
+    params: dict[str, Any]
+    model: Model = struct.field(pytree_node=False)
 
 
 @struct.dataclass
-class Lesson:
+class TeacherTargets:
     """A teacher's prediction, and the share of the loss that it takes from the labels."""
 
     prediction: Prediction
@@ -70,10 +69,12 @@ class Losses(NamedTuple):
 
 
 def predict(model: Model, params: Mapping[str, Any], hidden: jax.Array) -> Prediction:
-    """What a masked or causal language model makes of final hidden states [G, T, D]."""
-    states: Any = model.apply({"params": params}, hidden, method="transform")
-    decoder = {**params["model"]["embed_tokens"], **params.get("decoder", {})}
-    return Prediction(states, decoder, model.dtype, model.config.final_logit_softcapping)
+    """Returns what `model` will predict from `hidden` [G, T, D], given all of its `params`."""
+    # Each chunk takes a gradient for every weight that it is given, so the layers stay out.
+    head = {name: subtree for name, subtree in params.items() if name != "model"}
+    if model.config.tie_word_embeddings:
+        head["model"] = {"embed_tokens": params["model"]["embed_tokens"]}
+    return Prediction(hidden, head, model)
 
 
 def by_shard(x: jax.Array) -> jax.Array:
@@ -87,15 +88,15 @@ def cross_entropy_sum(prediction: Prediction, labels: jax.Array) -> jax.Array:
 
 
 @jax.custom_vjp
-def loss_sums(prediction: Prediction, labels: jax.Array, lesson: Lesson | None) -> Losses:
+def loss_sums(prediction: Prediction, labels: jax.Array, teacher: TeacherTargets | None) -> Losses:
     """The losses, summed over the `labels` [G, T] that are not IGNORED."""
-    return jax.tree.map(jnp.sum, _losses(prediction, labels, lesson))
+    return jax.tree.map(jnp.sum, _losses(prediction, labels, teacher))
 
 
 def _sums_and_gradients(
-    prediction: Prediction, labels: jax.Array, lesson: Lesson | None
+    prediction: Prediction, labels: jax.Array, teacher: TeacherTargets | None
 ) -> tuple[Losses, Prediction]:
-    losses, gradients = _losses_and_gradients(prediction, labels, lesson, jnp.ones(labels.shape))
+    losses, gradients = _losses_and_gradients(prediction, labels, teacher, jnp.ones(labels.shape))
     return jax.tree.map(jnp.sum, losses), gradients
 
 
@@ -142,30 +143,76 @@ def logit_bytes(dtype: DTypeLike, models: int) -> int:
     return 4 * models + jnp.dtype(dtype).itemsize
 
 
+class _Head:
+    """Calls a prediction's `model.predict` on one chunk, with its tables gathered beforehand.
+
+    Attributes:
+        weights: by path, what to differentiate `logits` for. A table's entry is zeros [G, V, D].
+    """
+
+    def __init__(self, prediction: Prediction) -> None:
+        self._model, groups = prediction.model, len(prediction.hidden)
+        self.weights, self._tables = traverse_util.flatten_dict(prediction.params), {}
+        for path, leaf in self.weights.items():
+            if path[-1] == "embedding":
+                table = tables.values(leaf).astype(self._model.dtype)
+                self._tables[path] = constrain(table, "vocab", None)
+                self.weights[path] = jnp.zeros((groups, *table.shape))
+
+    def logits(self, weights: Weights, hidden: jax.Array) -> tuple[jax.Array, Any]:
+        """Returns the logits of `hidden`, and any losses that the head has sown."""
+        wrapped = {path: tables.OutputTable(x, weights[path]) for path, x in self._tables.items()}
+        variables = {"params": traverse_util.unflatten_dict(weights | wrapped)}
+        return self._model.apply(variables, hidden, method="predict", mutable=sown.COLLECTION)
+
+    def placed(self, gradients: Weights) -> Weights:
+        """Keeps each group's sum for a table on its own devices, which add theirs up only once."""
+        return gradients | {path: tables.by_group(gradients[path]) for path in self._tables}
+
+    def gradient(self, params: Mapping[str, Any], totals: Weights) -> dict[str, Any]:
+        """Returns `totals`, the summed gradients of `weights`, as a gradient of `params`."""
+
+        def of(path: tuple[str, ...], leaf: Any) -> Any:
+            if path in self._tables:
+                return tables.gradient(leaf, totals[path])
+            return totals[path].astype(leaf.dtype)
+
+        return traverse_util.path_aware_map(of, params)
+
+
 class _Chunks:
     """Cuts one call's targets into chunks, and scores one."""
 
-    def __init__(self, prediction: Prediction, labels: jax.Array, lesson: Lesson | None) -> None:
-        models = [prediction, *([lesson.prediction] if lesson else [])]
+    def __init__(
+        self, prediction: Prediction, labels: jax.Array, teacher: TeacherTargets | None
+    ) -> None:
+        model, self._teacher = prediction.model, teacher
         self._groups, self._targets = labels.shape
-        vocab_size = prediction.decoder["embedding"].shape[0]
-        self._count, self._size = chunking(self._targets, vocab_size, prediction.dtype, len(models))
-        self._models, self._lesson = [_with_gathered_table(each) for each in models], lesson
-        self.table = self._models[0].decoder["embedding"]
-        hidden = [self.split(each.hidden.astype(each.dtype)) for each in models]
-        self.inputs = hidden, self.split(labels, IGNORED)
+        self._count, self._size = chunking(
+            self._targets, model.config.vocab_size, model.dtype, 2 if teacher else 1
+        )
+        self.head = _Head(prediction)
+        self._teachers_head = _Head(teacher.prediction) if teacher else None
+        taught = self.split(teacher.prediction.hidden) if teacher else None
+        self.inputs = self.split(prediction.hidden), taught, self.split(labels, IGNORED)
 
-    def split(self, x: jax.Array, fill: int = 0) -> jax.Array:
+    def split(self, x: jax.Array, fill: int | None = None) -> jax.Array:
         padding = [(0, 0), (0, self._count * self._size - self._targets), (0, 0)][: x.ndim]
-        x = jnp.pad(x, padding, constant_values=fill)
+        # Spare states repeat a real one, since a head need not be finite at zero.
+        x = (
+            jnp.pad(x, padding, "edge")
+            if fill is None
+            else jnp.pad(x, padding, constant_values=fill)
+        )
         return x.reshape(self._groups, self._count, self._size, *x.shape[2:]).swapaxes(0, 1)
 
     def join(self, x: jax.Array) -> jax.Array:
         return jax.lax.collapse(x.swapaxes(0, 1), 1, 3)[:, : self._targets]
 
-    def score(self, hidden: list[jax.Array], labels: jax.Array) -> tuple[Losses, jax.Array]:
-        """Each target's losses, and the gradient of its total for the uncapped logits."""
-        logits, *taught = map(_logits, self._models, hidden)
+    def score(
+        self, logits: jax.Array, teachers_hidden: jax.Array, labels: jax.Array
+    ) -> tuple[Losses, jax.Array]:
+        """Returns each target's losses, and the gradient of its total for the `logits`."""
         largest = logits.max(axis=-1)
         shifted = logits - largest[..., None]
         log_sum = jnp.log(jnp.exp(shifted).sum(axis=-1))
@@ -179,55 +226,53 @@ class _Chunks:
         total = cross_entropy = log_sum - (picked - largest)
         divergence = jnp.zeros_like(total)
         d_logits = jnp.exp(log_probs) - is_label
-        if self._lesson:
-            temperature, share = self._lesson.temperature, self._lesson.share
+        if self._teacher and (head := self._teachers_head):
+            temperature, share = self._teacher.temperature, self._teacher.share
             own = log_probs if temperature == 1 else jax.nn.log_softmax(logits / temperature)
-            wanted = jax.nn.log_softmax(taught[0] / temperature)
+            wanted = jax.nn.log_softmax(head.logits(head.weights, teachers_hidden)[0] / temperature)
             divergence = temperature**2 * (jnp.exp(wanted) * (wanted - own)).sum(axis=-1)
             total = _blend(cross_entropy, divergence, share)
             d_logits = _blend(d_logits, temperature * (jnp.exp(own) - jnp.exp(wanted)), share)
-        if soft_cap := self._models[0].soft_cap:
-            d_logits *= 1 - jnp.square(logits / soft_cap)
         counted = labels != IGNORED
         losses = Losses(*(jnp.where(counted, x, 0) for x in (total, cross_entropy, divergence)))
         return losses, jnp.where(counted[..., None], d_logits, 0)
 
 
-def _losses(prediction: Prediction, labels: jax.Array, lesson: Lesson | None) -> Losses:
-    chunks = _Chunks(prediction, labels, lesson)
-    losses = jax.lax.map(lambda inputs: chunks.score(*inputs)[0], chunks.inputs)
+def _losses(prediction: Prediction, labels: jax.Array, teacher: TeacherTargets | None) -> Losses:
+    chunks = _Chunks(prediction, labels, teacher)
+
+    def step(chunk: tuple[jax.Array, ...]) -> Losses:
+        hidden, *targets = chunk
+        return chunks.score(chunks.head.logits(chunks.head.weights, hidden)[0], *targets)[0]
+
+    losses = jax.lax.map(step, chunks.inputs)
     return jax.tree.map(chunks.join, losses)
 
 
 def _losses_and_gradients(
-    prediction: Prediction, labels: jax.Array, lesson: Lesson | None, weights: jax.Array
+    prediction: Prediction, labels: jax.Array, teacher: TeacherTargets | None, weights: jax.Array
 ) -> tuple[Losses, Prediction]:
     """Each target's losses, and the gradient of the totals' sum under `weights` [G, T]."""
-    chunks = _Chunks(prediction, labels, lesson)
-    dtype, decoder = prediction.dtype, prediction.decoder
-    outer = functools.partial(contract, axes=(0, 0), dtype=dtype, output_dtype=jnp.float32)
+    chunks = _Chunks(prediction, labels, teacher)
+    head = chunks.head
 
-    def step(totals: Any, chunk: Any) -> tuple[Any, Any]:
-        hidden, labels, weights = chunk
-        losses, d_logits = chunks.score(hidden, labels)
-        d_logits *= weights[..., None]
-        d_hidden = contract(d_logits, chunks.table, 1, dtype, prediction.hidden.dtype)
-        parts = {"embedding": jax.vmap(outer)(d_logits, hidden[0]), "bias": d_logits.sum(axis=1)}
-        # Each group keeps its own sum, so that devices add theirs up once and not every chunk.
-        totals = {name: by_group(total + parts[name]) for name, total in totals.items()}
+    def step(totals: Weights, chunk: tuple[jax.Array, ...]) -> tuple[Weights, Any]:
+        hidden, *targets, weights = chunk
+        logits, backward, sown_losses = jax.vjp(head.logits, head.weights, hidden, has_aux=True)
+        if sown_losses:
+            raise UserError(
+                "A vocabulary head cannot sow a loss, since it runs on one chunk of tokens at a "
+                "time. Sow it in the transformer, or add a term to the objective."
+            )
+        losses, d_logits = chunks.score(logits, *targets)
+        gradients, d_hidden = backward(d_logits * weights[..., None])
+        totals = head.placed(jax.tree.map(jnp.add, totals, gradients))
         return totals, (losses, constrain(d_hidden, "batch", None, None))
 
-    zeros = {name: by_group(jnp.zeros((len(labels), *x.shape))) for name, x in decoder.items()}
-    totals, per_target = jax.lax.scan(step, zeros, (*chunks.inputs, chunks.split(weights)))
+    zeros = head.placed(jax.tree.map(lambda x: jnp.zeros(x.shape), head.weights))
+    totals, per_target = jax.lax.scan(step, zeros, (*chunks.inputs, chunks.split(weights, 0)))
     losses, d_hidden = jax.tree.map(chunks.join, per_target)
-    d_decoder = {name: tables.gradient(x, totals[name]) for name, x in decoder.items()}
-    return losses, dataclasses.replace(prediction, hidden=d_hidden, decoder=d_decoder)
-
-
-def _logits(model: Prediction, hidden: jax.Array) -> jax.Array:
-    logits = contract(hidden, model.decoder["embedding"], (-1, 1), model.dtype, jnp.float32)
-    logits = constrain(logits + model.decoder.get("bias", 0.0), "batch", None, "vocab")
-    return model.soft_cap * jnp.tanh(logits / model.soft_cap) if model.soft_cap else logits
+    return losses, Prediction(d_hidden, head.gradient(prediction.params, totals), prediction.model)
 
 
 def _vocabulary_shards() -> int:
@@ -236,8 +281,3 @@ def _vocabulary_shards() -> int:
 
 def _blend(own: jax.Array, taught: jax.Array, share: float) -> jax.Array:
     return taught if share == 1 else (1 - share) * own + share * taught
-
-
-def _with_gathered_table(model: Prediction) -> Prediction:
-    table = constrain(tables.values(model.decoder["embedding"]).astype(model.dtype), "vocab", None)
-    return dataclasses.replace(model, decoder=model.decoder | {"embedding": table})
