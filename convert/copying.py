@@ -31,7 +31,7 @@ class Tensor(abc.ABC):
 
     @abc.abstractmethod
     def read(self, start: int, stop: int) -> np.ndarray:
-        """Rows `start` to `stop`, which may share their source's memory."""
+        """Returns the rows from `start` to `stop`, which may share their source's memory."""
 
     def copy_to(self, out: np.ndarray, start: int) -> None:
         """Fills `out` with the rows from `start` on, rounded to its dtype."""
@@ -53,7 +53,7 @@ class InMemory(Tensor):
 def gather(
     tensors: Sequence[Tensor], rows: range, dtype: DTypeLike, transposed: bool = False
 ) -> np.ndarray:
-    """A new stack of the same `rows` of each tensor, which a CPU device adopts without a copy."""
+    """Stacks the same `rows` of all `tensors`, in memory that a CPU device adopts uncopied."""
     block = len(rows), *tensors[0].shape[1:]
     stack = _aligned((len(tensors), *(block[::-1] if transposed else block)), np.dtype(dtype))
     if transposed:  # By whole layers: two threads that touch a new page at once both clear it.
@@ -99,6 +99,7 @@ def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 
 def place(host: np.ndarray, sharding: jax.sharding.Sharding | None) -> jax.Array:
+    """Puts the array `host` on the devices of `sharding`, or on the default device."""
     if sharding is None:
         return jax.device_put(host)
     return jax.make_array_from_callback(host.shape, sharding, host.__getitem__)

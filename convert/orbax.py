@@ -53,6 +53,7 @@ class OrbaxWeights:
     def read_array(
         self, head: str, path: str, sharding: jax.sharding.Sharding | None, dtype: str | None = None
     ) -> jax.Array:
+        """Restores the parameter `path` onto `sharding`, rounded to any `dtype`."""
         array = self._restore(head, path, sharding)
         if sharding is None:
             host = gather([InMemory(path, array)], range(len(array)), dtype or array.dtype)[0]

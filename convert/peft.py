@@ -46,7 +46,7 @@ _UNSUPPORTED = (
 def adapter_files(
     tensors: Iterable[tuple[str, np.ndarray]], settings: Mapping[str, Any]
 ) -> dict[str, bytes]:
-    """For tensors named as the modules of transformers' model are, and `LoraConfig`'s keys."""
+    """Returns PEFT's files for `tensors` under transformers' names, and LoRA's `settings`."""
     stored = {_PREFIX + name: np.ascontiguousarray(tensor) for name, tensor in tensors}
     return {
         WEIGHTS: safetensors.numpy.save(stored, metadata={"format": "pt"}),
@@ -75,7 +75,7 @@ class Adapter:
                 self.whole[name] = tensor
 
     def merged(self, base: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The base's tensors with the adapter's laid over them. Each is merged when it is read."""
+        """Lays the adapter's tensors over those of `base`. Each is merged when it is read."""
         tensors = {**base, **self.whole}
         for name, factors in self._factors.items():
             outputs, inputs = (*tensors[name].shape, 0, 0)[:2] if name in tensors else (0, 0)

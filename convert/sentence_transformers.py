@@ -53,7 +53,7 @@ class EmbeddingConfig:
 
 
 def read_files(folder: Folder) -> dict[str, bytes]:
-    """All of the folder's sentence-transformers files, by name; none for a plain model."""
+    """Returns the sentence-transformers files of `folder` by name; a plain model has none."""
     if not folder.has(MODULES):
         return {}
     modules = _modules(folder.read_text(MODULES), f"{MODULES} in {folder.label}")
@@ -67,7 +67,7 @@ def read_files(folder: Folder) -> dict[str, bytes]:
 
 
 def embedding_config(files: Mapping[str, bytes]) -> EmbeddingConfig:
-    """What the files of `read_files` ask for."""
+    """Returns the settings that the `files` from `read_files` ask for."""
     if MODULES not in files:
         return EmbeddingConfig()
     modules = _modules(files[MODULES], MODULES)
@@ -103,7 +103,7 @@ def embedding_config(files: Mapping[str, bytes]) -> EmbeddingConfig:
 
 
 def embedding_files(config: EmbeddingConfig, width: int) -> dict[str, bytes]:
-    """The files that ask for `config`, in the older form, which every release reads."""
+    """Returns the files that ask for `config`, in the older form that every release reads."""
     kinds = ["Transformer", "Pooling", *["Normalize"] * config.normalize]
     modules = [
         {

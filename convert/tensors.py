@@ -30,7 +30,7 @@ _LENGTH_BYTES = 8
 
 
 def from_state_dict(state: Mapping[str, Any]) -> dict[str, Tensor]:
-    """The tensors of a PyTorch state dict, or of a dict of arrays under PyTorch's names."""
+    """Wraps the tensors of `state`: a PyTorch state dict, or arrays under PyTorch's names."""
     for name, value in state.items():
         if not (isinstance(name, str) and hasattr(value, "shape") and hasattr(value, "dtype")):
             raise UserError(
@@ -55,7 +55,7 @@ class _InTorch(InMemory):
 
 
 def weight_files(folder: Folder) -> list[str]:
-    """The names of a transformers folder's one file of weights, or of its index and shards."""
+    """Returns the name of the weights file in `folder`, or those of its index and shards."""
     for name in (SAFETENSORS, PICKLE):
         if folder.has(name):
             return [name]
@@ -71,7 +71,7 @@ def weight_files(folder: Folder) -> list[str]:
 
 
 def from_folder(folder: Folder) -> dict[str, Tensor]:
-    """The tensors of a transformers folder, in one file or in shards."""
+    """Opens the tensors of a transformers `folder`, which are in one file or in shards."""
     first, *shards = weight_files(folder)
     read = read_safetensors if first.startswith(SAFETENSORS) else _read_pickle
     tensors: dict[str, Tensor] = {}
@@ -85,7 +85,7 @@ def from_folder(folder: Folder) -> dict[str, Tensor]:
 
 
 def read_safetensors(folder: Folder, name: str) -> dict[str, Tensor]:
-    """The library checks the header. It cannot read into our arrays, so `_InFile` reads."""
+    """Opens the file `name`. The library checks it, but cannot read into our own arrays."""
     path = folder.path(name)
     try:
         with safetensors.safe_open(path, "numpy", backend="pread") as checked:

@@ -44,14 +44,15 @@ class Mask:
     tokens: tuple[str, ...]
 
     def array(self) -> np.ndarray:
-        """Booleans [query, key]."""
+        """Returns the mask as booleans [query, key]."""
         return self.shares(len(self.tokens)) > 0
 
     def tokens_per_cell(self, most_cells: int) -> int:
+        """Returns the tokens in a cell of a drawing with at most `most_cells` a side."""
         return -(-len(self.tokens) // most_cells)
 
     def shares(self, most_cells: int) -> np.ndarray:
-        """The mask in at most so many cells a side: the share of each cell's pairs that see."""
+        """Returns the fraction of visible pairs in each cell, for at most `most_cells` a side."""
         return np.asarray(_shares(len(self.tokens), self.tokens_per_cell(most_cells), self.window))
 
 
@@ -62,7 +63,7 @@ def attention_masks(
     base: str | os.PathLike[str] | None = None,
     **hub_options: Any,
 ) -> list[Mask]:
-    """The mask of each type of layer, for a text. Keywords are `load`'s; no weights are loaded."""
+    """Returns each layer type's mask over `text`. Keywords are `load`'s; no weights are read."""
     for name in hub_options:
         check_choice("An option of attention_masks", name, ("base", *HUB_OPTIONS))
     check_text(text, "The text")
@@ -104,7 +105,7 @@ def _shares(length: int, per_cell: int, window: Window) -> jax.Array:
 
 
 def as_text(masks: Sequence[Mask], width: int = 80) -> str:
-    """One square under another, each at most `width` characters wide."""
+    """Draws `masks` as squares under each other, each at most `width` characters wide."""
     # Two characters make a square cell.
     most_cells = max((width - _LABEL_CHARACTERS - 1) // 2, 8)
     drawings = []
@@ -120,7 +121,7 @@ def as_text(masks: Sequence[Mask], width: int = 80) -> str:
 
 
 def as_image(masks: Sequence[Mask]) -> Image.Image:
-    """The squares side by side."""
+    """Draws `masks` as squares side by side."""
     size = len(masks) * (_MARGIN + _SIDE) + _LINE, _SIDE + 4 * _LINE
     image = Image.new("RGB", size, "white")
     pen, font = ImageDraw.Draw(image), ImageFont.load_default(_LINE - 3)

@@ -133,7 +133,7 @@ def chat(
             logger.warning(f"\n{error} /reset starts again." if str(error) else "")
 
 
-def _reply(conversation: Any, line: str, as_json: bool) -> None:
+def _reply(conversation: "fm.Chat", line: str, as_json: bool) -> None:
     if as_json:
         conversation.send(line)
         print_json(conversation.messages[-1])

@@ -44,7 +44,7 @@ class Inputs:
         return not all(map(readers.is_plain_text, _files(self.file)))
 
     def read(self, layouts: Sequence[Mapping[str, str]] | None = None) -> Iterable[Any]:
-        """Each input for a pipeline: a text, or under `layouts` a record's texts by role.
+        """Returns a pipeline's inputs: texts, or under `layouts` each record's texts by role.
 
         The first is read now, so that a bad file fails before a model is loaded.
         """
@@ -69,7 +69,7 @@ class Inputs:
 
 
 def rewritten(inputs: Iterable[Any], rewrite: Callable[[str], Any]) -> Iterator[Any]:
-    """What `rewrite` makes of each text of `Inputs.read`, which keeps its place."""
+    """Applies `rewrite` to each text of `inputs`, and keeps the text's place in its file."""
     return (
         rewrite(x) if isinstance(x, str) else x._replace(input=rewrite(x.input)) for x in inputs
     )

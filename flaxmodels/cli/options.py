@@ -31,7 +31,7 @@ MaxLength = Annotated[int | None, typer.Option(min=1, help="The most tokens in a
 
 
 def load_options(parameters: dict[str, Any], split: bool = False) -> dict[str, Any]:
-    """The keywords of `load` among a command's parameters, and a mesh of all local devices.
+    """Returns `load`'s keywords among a command's `parameters`, with a mesh of all devices.
 
     Each device holds a copy of the model, or with `split` a part, so that a large one fits.
     """

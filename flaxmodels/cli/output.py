@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -12,12 +12,12 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON, for programs
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def print_json(value: Any) -> None:
+def print_json(value: object) -> None:
     """Prints one line of JSON to standard output."""
     print(json.dumps(value))
 
 
-def print_json_list(items: Iterable[Any]) -> None:
+def print_json_list(items: Iterable[object]) -> None:
     """Prints one JSON array as its items arrive, an item to a line."""
     before = "["
     for item in items:

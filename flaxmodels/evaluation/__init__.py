@@ -84,7 +84,7 @@ def results(
     progress: bool | None = None,
     **options: Any,
 ) -> Iterator[dict[str, Any]]:
-    """Each of `evaluate`'s results, as it is ready."""
+    """Yields each result of `evaluate` as it is ready. The arguments are `evaluate`'s."""
     check_choice("task", task, TASKS)
     compare = [compare] if isinstance(compare, str) else compare
     for name in compare:

@@ -96,7 +96,7 @@ class MaskedLoss(_TextTask):
         )
 
     def probes(self, tokenizer: Tokenizer, length: int) -> Iterator[Probe]:
-        """Each text in masked pieces of at most `length` tokens, special tokens included."""
+        """Yields each text in masked pieces of at most `length` tokens, special ones included."""
         if tokenizer.mask_token_id is None:
             raise UserError("The model's tokenizer has no mask token.")
         (before, after), special = _frame(tokenizer), tokenizer.all_special_ids
@@ -116,7 +116,7 @@ class MaskedLoss(_TextTask):
 
 
 def causal_probes(ids: np.ndarray, bos: np.ndarray, length: int, stride: int) -> Iterator[Probe]:
-    """Windows over a text, each led by `bos`. A token is scored in the first window that has it.
+    """Yields windows over `ids`, each led by `bos`. A token is scored in the first that has it.
 
     With nothing before it in that window, it is not scored.
     """

@@ -13,6 +13,7 @@ from flaxmodels.inference import jit_inference, power_of_two
 from flaxmodels.io.progress import progress_bar
 from flaxmodels.loading.loaded_model import to_host
 from flaxmodels.models import Model
+from flaxmodels.models.params import Params
 from flaxmodels.ops.device import target_device
 from flaxmodels.pipelines.base import Pipeline, encode
 from flaxmodels.pipelines.packing import PackedBatch, pack
@@ -41,7 +42,7 @@ class LogProbs(Pipeline):
     """Answers probes with a masked or a causal language model."""
 
     def __call__(self, probes: Sequence[Probe], progress: bool | None = None) -> list[TargetScores]:
-        """An answer for each probe, in order."""
+        """Returns the scores of the targets of each of `probes`, in order."""
         for probe in probes:
             self._check_known(max(probe.input_ids.max(), probe.targets.max(initial=0)), "A text")
         rows: list[Any] = [probe.input_ids for probe in probes]
@@ -87,14 +88,14 @@ class LogProbs(Pipeline):
 def _answer(
     model: Model,
     chunk: int,
-    params: Any,
+    params: Params,
     input_ids: jax.Array,
     segment_ids: jax.Array,
     positions: jax.Array,
     targets: jax.Array,
     chunks: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """An `TargetScores`'s fields [shards, room], filled in for the first `chunks` chunks."""
+    """Returns the fields [shards, room] of `TargetScores`, for the first `chunks` chunks."""
     hidden = encode(model, params, input_ids, segment_ids)
     hidden = hidden.reshape(len(positions), -1, hidden.shape[-1])
 

@@ -27,7 +27,7 @@ _ARTICLES = re.compile(r"\b(a|an|the)\b")
 
 
 def class_metrics(logits: np.ndarray, targets: np.ndarray, problem: str) -> dict[str, float]:
-    """Of logits [examples, labels] and `class_targets`, as scikit-learn and SciPy define them."""
+    """Scores `logits` [examples, labels] against `targets`, as scikit-learn and SciPy do."""
     if problem == REGRESSION:
         columns = list(zip(logits.T, targets.T, strict=True))
         return {
@@ -68,12 +68,12 @@ def _choice_metrics(logits: np.ndarray, targets: np.ndarray) -> dict[str, float]
 
 
 def _f1(hits: np.ndarray | int, found_and_wanted: np.ndarray | int) -> np.ndarray:
-    """0 where nothing was found or wanted."""
+    """Returns the F1 score, which is 0 where nothing was found or wanted."""
     return 2 * hits / np.maximum(found_and_wanted, 1)
 
 
 def entity_metrics(found: Iterable[Tags], wanted: Iterable[Tags]) -> dict[str, float]:
-    """Over all entities of all sentences, as seqeval's defaults give them. Accuracy is by word."""
+    """Scores the tags `found` against those `wanted`, as seqeval does. Accuracy is by word."""
     hits = claimed = present = right = words = 0
     for ours, theirs in zip(found, wanted, strict=True):
         own, true = set(entities(ours)), set(entities(theirs))
@@ -89,7 +89,7 @@ def entity_metrics(found: Iterable[Tags], wanted: Iterable[Tags]) -> dict[str, f
 
 
 def answer_metrics(found: Sequence[str], questions: Sequence[Question]) -> dict[str, float]:
-    """Means, from 0 to 1, of each answer's best score against those of its question.
+    """Scores each answer `found` against the best match among its question's, from 0 to 1.
 
     SQuAD's F1 takes a Chinese answer for one word. If most are, `f1_characters` scores them too.
     """
@@ -124,7 +124,7 @@ def _overlap(ours: list[str], theirs: list[str]) -> float:
 
 
 def ranking_metrics(qrels: Qrels, ranks: Mapping[tuple[str, str], int]) -> dict[str, float]:
-    """trec_eval's measures, averaged over the queries. A document without a rank is not found."""
+    """Returns trec_eval's mean measures. A document that `ranks` lacks counts as not found."""
 
     def gained(found: Iterator[tuple[float, int]]) -> float:
         return math.fsum(gain / math.log2(rank + 1) for rank, gain in found if rank <= 10)
@@ -144,11 +144,13 @@ def ranking_metrics(qrels: Qrels, ranks: Mapping[tuple[str, str], int]) -> dict[
 
 
 def pearson(first: ArrayLike, second: ArrayLike) -> float:
+    """Returns the correlation of `first` with `second`, or NaN if either is constant."""
     x, y = (np.asarray(values, np.float64) for values in (first, second))
     return float(np.corrcoef(x, y)[0, 1]) if np.ptp(x) and np.ptp(y) else math.nan
 
 
 def spearman(first: ArrayLike, second: ArrayLike) -> float:
+    """Returns the correlation of the ranks of `first` with those of `second`."""
     return pearson(_ranks(first), _ranks(second))
 
 

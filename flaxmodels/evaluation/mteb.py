@@ -78,7 +78,7 @@ class Encoder(AbsEncoder):
         show_progress_bar: bool | None = None,
         **options: Any,
     ) -> np.ndarray:
-        """Vectors [texts, width] for MTEB's loader of batches."""
+        """Returns vectors [texts, width] for `inputs`, which is MTEB's loader of batches."""
         if unknown := options.keys() - {"normalize_embeddings", "truncate_dim"}:
             raise UserError(f"This encoder does not support {', '.join(sorted(unknown))}.")
         name = self.get_prompt_name(task_metadata, prompt_type)

@@ -28,7 +28,7 @@ class NamedEntities(RecordTask):
     def predict(
         self, model: LoadedModel, batch_tokens: int | None = None, progress: bool | None = None
     ) -> list[Tags]:
-        """Each word's tag, which is that of its first token."""
+        """Returns the tag that `model` gives each word, which is that of its first token."""
         pipe = TokenClassificationPipeline(model, batch_tokens)
         names = np.array(Classes(model.config).names, object)
         sentences = [record.words for record in self.records]

@@ -18,25 +18,27 @@ from flaxmodels.ops.device import target_device
 _BLOCK_BYTES = 64 << 20
 
 
-def model_name(source: Any) -> str:
+def model_name(source: object) -> str:
+    """Returns what a result calls the model that `source` stands for."""
     if isinstance(source, LoadedModel):
         return type(source.model).__name__
     return os.fspath(source) if isinstance(source, str | os.PathLike) else "state dict"
 
 
 def precision(model: LoadedModel) -> dict[str, str | None]:
+    """Returns the dtype and the quantization scheme of `model`."""
     return {"dtype": np.dtype(model.model.dtype).name, "quantize": model.quantize}
 
 
 def plain(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that are not on record otherwise, as JSON holds them. A token is a secret."""
+    """Returns the `options` that a result has nowhere else, as JSON. A hub token is left out."""
     hidden = {*HUB_OPTIONS, "dtype", "quantize", "mesh"}
     kept = {name: x for name, x in options.items() if name not in hidden and x is not None}
     return json.loads(json.dumps(kept, default=str))
 
 
 def weights_hash(model: LoadedModel) -> str:
-    """Stands in for a commit. It is the same for every format and mesh that the weights are in."""
+    """Hashes the weights of `model`, in place of a commit. Format and mesh do not count."""
     digest = hashlib.sha256()
     for leaf in jax.tree.leaves(model.params):
         for block in _blocks(leaf):
@@ -44,7 +46,7 @@ def weights_hash(model: LoadedModel) -> str:
     return f"sha256:{digest.hexdigest()}"
 
 
-def _blocks(array: Any) -> Iterator[np.ndarray]:
+def _blocks(array: jax.Array) -> Iterator[np.ndarray]:
     if target_device().platform == "cpu":
         yield to_host(array)
         return
@@ -55,7 +57,7 @@ def _blocks(array: Any) -> Iterator[np.ndarray]:
 
 
 def data_hash(files: Iterable[os.PathLike[str]]) -> str:
-    """What `cat FILES | sha256sum` prints."""
+    """Returns the hash that `cat FILES | sha256sum` prints for `files`."""
     digest = hashlib.sha256()
     for path in files:
         with epath.Path(path).open("rb") as file:

@@ -25,7 +25,7 @@ class QuestionAnswering(RecordTask):
     def predict(
         self, model: LoadedModel, batch_tokens: int | None = None, progress: bool | None = None
     ) -> list[str]:
-        """Each question's answer. It may be "" only if the data has questions without one."""
+        """Returns each answer of `model`. It may be "" only if some questions have none."""
         pipe = QuestionAnsweringPipeline(model, batch_tokens)
         pairs = [(record.question, record.context) for record in self.records]
         found = pipe.logits(pairs, self.max_length, self.stride, progress)

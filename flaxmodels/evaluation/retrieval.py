@@ -79,7 +79,7 @@ class Retrieval(Task):
     def ranks(
         self, embedder: Embedder, prompt: str, document_prompt: str, progress: bool | None
     ) -> dict[tuple[str, str], int]:
-        """The rank, from 1, of each relevant document in the corpus, by (query id, document id)."""
+        """Returns the rank, from 1, of each relevant document, by (query id, document id)."""
         queries = dict(sorted(self.beir.queries.items()))
         query_vectors = embedder.vectors(queries.values(), prompt, progress)
         by_query = dict(zip(queries, query_vectors, strict=True))

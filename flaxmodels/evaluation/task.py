@@ -66,6 +66,7 @@ class Task(abc.ABC):
 
     @classmethod
     def check(cls, model: loading.LoadedModel) -> None:
+        """Refuses a `model` that this task cannot score."""
         if cls.head not in (None, model.head):
             name = type(model.model).__name__
             raise UserError(f"This task needs a {cls.head} head, but the model is a {name}.")
@@ -95,7 +96,7 @@ class RecordTask(Task):
 
 
 def with_split(data: DataSource, split: str | None) -> DataSource:
-    """The data as the readers take it when the user names a split."""
+    """Returns `data` with any `split` appended to each path, as the readers take it."""
     if split is None:
         return data
     paths = [data] if isinstance(data, str | os.PathLike) else data
@@ -108,7 +109,7 @@ def loaded(
     source: ModelSource | loading.LoadedModel,
     options: Mapping[str, Any],
 ) -> tuple[loading.LoadedModel, str | None]:
-    """The model, loaded if it is not yet, and its commit if it comes from the hub."""
+    """Returns the model, which `load` reads from `source` if need be, and any hub commit."""
     if isinstance(source, loading.LoadedModel):
         if options:
             raise UserError(f"The model is loaded already, so pass {', '.join(options)} to load.")
@@ -119,13 +120,13 @@ def loaded(
 
 
 def opened(source: Any, options: Mapping[str, Any]) -> Any:
-    """The folder that a name stands for now. Any other source stays as it is."""
+    """Opens the folder that the name `source` stands for now. Other sources stay as they are."""
     is_name = isinstance(source, str | os.PathLike)
     return open_folder(source, **hub_options_in(options)) if is_name else source
 
 
 def on_all_devices(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The keywords of `load`, with a mesh over all devices unless they have a `mesh`."""
+    """Returns `load`'s `options` with a mesh over all devices, unless they have a `mesh`."""
     if "mesh" in options or jax.device_count() == 1:
         return dict(options)
     return {**options, "mesh": sharding.make_mesh()}

@@ -31,6 +31,7 @@ class Embedder(EmbeddingPipeline):
     def vectors(
         self, texts: Iterable[str], prompt: str, progress: bool | None
     ) -> Iterator[np.ndarray]:
+        """Yields a vector for each of `texts`, with `prompt` put before the text."""
         return self.stream(
             texts,
             prompt=prompt,
@@ -40,13 +41,13 @@ class Embedder(EmbeddingPipeline):
         )
 
     def paired(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        """The similarity of each row of `first` to the same row of `second`."""
+        """Returns the similarity of each row of `first` to the same row of `second`."""
         if self.function in _NORMS:
             return -np.linalg.norm(first - second, _NORMS[self.function], axis=-1)
         return np.vecdot(first, second)
 
     def crossed(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        """The similarity of each row of `first` to every row of `second`."""
+        """Returns the similarity of each row of `first` to every row of `second`."""
         if self.function in _NORMS:
             return np.stack([self.paired(row, second) for row in first])
         return first @ second.T

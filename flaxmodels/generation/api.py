@@ -1,4 +1,4 @@
-"""The ways in: padded ids as transformers takes them, many prompts, or one prompt as a stream."""
+"""Generates from padded ids as transformers takes them, many prompts, or one prompt as a stream."""
 
 import itertools
 import logging
@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from flaxmodels.configs.fields import checked
 from flaxmodels.errors import UserError
@@ -45,13 +46,13 @@ class Completion(NamedTuple):
 
 def generate(
     model: GenerativeModel,
-    input_ids: Any,
-    attention_mask: Any = None,
+    input_ids: ArrayLike,
+    attention_mask: ArrayLike | None = None,
     *,
     streamer: Any = None,
     **given: Any,
 ) -> np.ndarray:
-    """See `LoadedModel.generate`."""
+    """Continues padded `input_ids`. `LoadedModel.generate` describes the arguments."""
     check_can_generate(model, needs_text=False)
     settings = resolved(model, GenerationConfig.of(model, **given))
     needs_text = bool(settings.stop_strings)
@@ -96,9 +97,10 @@ def complete(
     batch_size: int | None = None,
     **given: Any,
 ) -> list[Completion]:
-    """A completion for each list of ids, in order, or `num_return_sequences` in a row for each.
+    """Continues each list of ids in `prompts`, `num_return_sequences` times, in order.
 
-    `given` are `GenerationConfig`'s. No result depends on `batch_size` or on the other prompts.
+    `given` are the fields of `GenerationConfig`. `batch_size` prompts run together, and no result
+    depends on that or on the other prompts.
     """
     settings = text_settings(model, is_chat=False, **given)
     requests = ((f"Prompt {number}", each, settings) for number, each in enumerate(prompts, 1))
@@ -110,7 +112,7 @@ def completions(
     requests: Iterable[tuple[str, Sequence[int], GenerationConfig]],
     batch_size: int | None,
 ) -> Iterator[Completion]:
-    """`complete` for a stream of prompts, each with its name in errors and its `text_settings`."""
+    """Does as `complete` for `requests` of (name in errors, prompt, `text_settings`)."""
     batch_size = checked("batch_size", batch_size, Rows | None)
     per_device = _CPU_ROWS if target_device().platform == "cpu" else _ACCELERATOR_ROWS
     most = batch_size or per_device * whole_shards(model, 1)
@@ -134,13 +136,14 @@ def completions(
 
 
 def stream(model: GenerativeModel, prompt: Sequence[int], **given: Any) -> Iterator[str]:
-    """The text that follows one list of ids, in pieces as it is made. None splits a character."""
+    """Yields the text that follows the ids `prompt`, in pieces that split no character."""
     return stream_with(model, prompt, text_settings(model, is_chat=False, **given))
 
 
 def stream_with(
     model: GenerativeModel, prompt: Sequence[int], settings: GenerationConfig
 ) -> Iterator[str]:
+    """Does as `stream`, with `settings` from `text_settings`."""
     return pieces(
         RequestBatch(model, settings, [text_request(model, settings, prompt, "The prompt")], 1)
     )
@@ -149,7 +152,7 @@ def stream_with(
 def text_settings(
     model: GenerativeModel, is_chat: bool, chat_template: str | None = None, **given: Any
 ) -> GenerationConfig:
-    """The settings of a call that makes text. A reply also ends where its template would end it."""
+    """Returns the settings for making text. A chat's reply also ends where its turn does."""
     check_can_generate(model, needs_text=True)
     settings = resolved(model, GenerationConfig.of(model, **given))
     if is_chat and model.tokenizer is not None and "eos_token_id" not in given:
@@ -176,6 +179,7 @@ def text_request(
     number: int = 0,
     default_budget: int = NEW_TEXT_TOKENS,
 ) -> Request:
+    """Does as `new_request`, for a prompt whose continuation is wanted as text."""
     budget = settings.budget(len(prompt), default_budget)
     return new_request(model, settings, prompt, name, number, budget, needs_text=True)
 
@@ -191,7 +195,10 @@ def _rows_that_fit(model: GenerativeModel, rows: Sequence[Request]) -> int:
 
 
 def _prompts(
-    model: GenerativeModel, settings: GenerationConfig, input_ids: Any, attention_mask: Any
+    model: GenerativeModel,
+    settings: GenerationConfig,
+    input_ids: ArrayLike,
+    attention_mask: ArrayLike | None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The ids and which are real, with each row as often as it is to be continued."""
     given = {"input_ids": input_ids}

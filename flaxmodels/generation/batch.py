@@ -3,7 +3,7 @@
 import dataclasses
 import secrets
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import numpy as np
@@ -47,6 +47,7 @@ class Request:
     finish_reason: Literal["stop", "length"] | None = None
 
     def add(self, token: int, stop_ids: Sequence[int]) -> None:
+        """Appends `token`, and ends the request at a stop id, a stop string or its budget."""
         if token == BROKEN:
             raise UserError("The model's logits hold NaN. Check its weights, and avoid float16.")
         self.ids.append(token)
@@ -61,7 +62,7 @@ class Request:
 
 
 def resolved(model: GenerativeModel, settings: GenerationConfig) -> GenerationConfig:
-    """The settings with a seed, and with stop ids for stop strings that texts leave out."""
+    """Returns `settings` with a seed, and with stop ids for special tokens as stop strings."""
     if settings.seed is None:
         seed = np.int32(secrets.randbits(31))
         if not settings.is_greedy and model.mesh is not None and model.mesh.is_multi_process:
@@ -102,6 +103,7 @@ def new_request(
 
 
 def capacity_for(rows: Sequence[Request]) -> int:
+    """Returns the capacity of a cache in which all of `rows` can finish."""
     return bucket_capacity(max(len(row.prompt) + row.budget for row in rows))
 
 

@@ -1,7 +1,7 @@
 """A conversation that keeps its cache between turns."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import jax
@@ -46,11 +46,11 @@ class Chat:
         self._prompt("Hello")  # A template that refuses the system message says so now.
 
     def send(self, text: str) -> str:
-        """The reply to a message. Both join `messages`."""
+        """Returns the reply to the user's message `text`. Both join `messages`."""
         return "".join(self.stream(text))
 
-    def stream(self, text: str) -> Iterator[str]:
-        """`send` in pieces. If the reader leaves early, the reply so far joins `messages`."""
+    def stream(self, text: str) -> Generator[str, None, None]:
+        """Yields the reply to `text` in pieces. A reply that is left early is kept so far."""
         prompt = self._prompt(text)
         if len(prompt) >= (limit := max_length(self._model.config)):
             raise UserError(
@@ -63,7 +63,7 @@ class Chat:
         row.number = next(self._turns)  # A turn that is asked again has new draws.
         return self._reply(text, row)
 
-    def _reply(self, text: str, row: Request) -> Iterator[str]:
+    def _reply(self, text: str, row: Request) -> Generator[str, None, None]:
         batch = RequestBatch(self._model, self._settings, [row], 1, *self._take_cache(row))
         self.reused_tokens, shown = batch.cached, []
         try:

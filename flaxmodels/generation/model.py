@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from flaxmodels.configs import ModelConfig
 from flaxmodels.errors import UserError
 from flaxmodels.models import Model
+from flaxmodels.models.params import Params
 from flaxmodels.sharding import batch_shards
 from flaxmodels.tokenizer import Tokenizer
 
@@ -17,7 +18,7 @@ class GenerativeModel(Protocol):
     """A module with its weights. `LoadedModel` describes the attributes."""
 
     model: Model
-    params: Mapping[str, Any]
+    params: Params
     tokenizer: Tokenizer | None
     mesh: Mesh | None
     files: Mapping[str, bytes]
@@ -30,6 +31,7 @@ class GenerativeModel(Protocol):
 
 
 def check_can_generate(model: GenerativeModel, needs_text: bool) -> None:
+    """Refuses a `model` that is not causal, or that lacks a tokenizer if `needs_text`."""
     if model.head != "causal-lm":
         name = type(model.model).__name__
         raise UserError(f"Generation needs a causal-lm head, but the model is a {name}.")
@@ -40,5 +42,5 @@ def check_can_generate(model: GenerativeModel, needs_text: bool) -> None:
 
 
 def whole_shards(model: GenerativeModel, rows: int) -> int:
-    """The least batch of at least `rows` that the mesh can split."""
+    """Returns the least batch size from `rows` up that the mesh of `model` can split."""
     return rows + -rows % (1 if model.mesh is None else batch_shards(model.mesh))

@@ -9,7 +9,7 @@ from flaxmodels.tokenizer.chat import MARK, Message
 
 
 def text_ids(tokenizer: Tokenizer, text: str) -> list[int]:
-    """The ids with the tokenizer's own BOS, once even if the text spells it too."""
+    """Returns the ids of `text`, with one BOS even if the text spells a BOS too."""
     ids, bos = tokenizer.encode(text), tokenizer.bos_token_id
     if bos is None:
         return ids
@@ -17,7 +17,7 @@ def text_ids(tokenizer: Tokenizer, text: str) -> list[int]:
 
 
 def chat_ids(tokenizer: Tokenizer, messages: Sequence[Message], **options: Any) -> list[int]:
-    """The ids that ask for a reply, or for the rest of it if the last message is one.
+    """Returns the ids that ask for a reply to `messages`, or for the rest of a last reply.
 
     `options` are `apply_chat_template`'s, such as `tools`.
     """
@@ -38,11 +38,12 @@ def chat_ids(tokenizer: Tokenizer, messages: Sequence[Message], **options: Any) 
 
 
 def is_reply(message: Message) -> bool:
+    """Returns whether `message` is the assistant's."""
     return message["role"] == "assistant"
 
 
 def end_of_turn_ids(tokenizer: Tokenizer, chat_template: str | None = None) -> list[int]:
-    """The special token that the template closes a reply with, which configs often leave out."""
+    """Returns the special token that closes a reply, which configs often leave out."""
     turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": MARK}]
     try:
         text = tokenizer.apply_chat_template(turns, tokenize=False, chat_template=chat_template)

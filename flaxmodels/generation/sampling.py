@@ -1,6 +1,6 @@
 """From logits to a token, by transformers' rules in transformers' order."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,8 @@ class Sampler:
         seeds: uint32 [batch, 2]. A row's draws depend on its seed and the step alone.
     """
 
-    seeds: Any
-    stop_ids: Any
+    seeds: jax.typing.ArrayLike
+    stop_ids: jax.typing.ArrayLike
     min_new_tokens: int | None
     repetition_penalty: float | None
     temperature: float | None
@@ -32,6 +32,7 @@ class Sampler:
 
     @classmethod
     def of(cls, settings: GenerationConfig, seeds: np.ndarray) -> Self:
+        """Returns the sampler that `settings` ask for, with a seed for each row."""
         samples = not settings.is_greedy
         penalty = settings.repetition_penalty
         return cls(
@@ -46,10 +47,11 @@ class Sampler:
         )
 
     def is_stop(self, tokens: jax.Array) -> jax.Array:
+        """Returns which of `tokens` are stop ids."""
         return (tokens[..., None] == self.stop_ids).any(axis=-1)
 
-    def __call__(self, logits: jax.Array, seen: jax.Array | None, step: Any) -> jax.Array:
-        """New token number `step` of each row. `seen` [batch, vocab] marks the row's tokens."""
+    def __call__(self, logits: jax.Array, seen: jax.Array | None, step: jax.Array) -> jax.Array:
+        """Chooses each row's new token number `step`. `seen` [batch, vocab] marks its tokens."""
         is_broken = jnp.isnan(logits.sum(axis=1))
         if (penalty := self.repetition_penalty) is not None and seen is not None:
             penalized = jnp.where(logits < 0, logits * penalty, logits / penalty)
@@ -63,7 +65,7 @@ class Sampler:
             tokens = self._draw(logits, self.temperature, step)
         return jnp.where(is_broken, BROKEN, tokens)
 
-    def _draw(self, logits: jax.Array, temperature: float, step: Any) -> jax.Array:
+    def _draw(self, logits: jax.Array, temperature: float, step: jax.Array) -> jax.Array:
         vocabulary, ids = logits.shape[1], None
         if self.top_k is not None or self.top_p is not None:
             logits, ids = jax.lax.top_k(logits, min(self.top_k or vocabulary, vocabulary))
@@ -81,5 +83,5 @@ class Sampler:
             key = jax.random.wrap_key_data(seed, impl="threefry2x32")
             return jax.random.categorical(jax.random.fold_in(key, step), logits)
 
-        drawn = jax.vmap(draw)(self.seeds, logits).astype(jnp.int32)
+        drawn = jax.vmap(draw)(jnp.asarray(self.seeds), logits).astype(jnp.int32)
         return drawn if ids is None else jnp.take_along_axis(ids, drawn[:, None], axis=1)[:, 0]

@@ -79,7 +79,7 @@ class GenerationConfig:
 
     @classmethod
     def of(cls, model: GenerativeModel, generation_config: Any = None, **given: Any) -> Self:
-        """The checkpoint's settings, under any `generation_config`, under those `given`."""
+        """Merges the checkpoint's settings, `generation_config` and `given`; the later win."""
         for name in sorted(given.keys() - set(SETTINGS)):
             raise UserError(f"Generation has no setting {name}.{did_you_mean(name, SETTINGS)}")
         turned_off = {name: _OFF[name] for name in _OFF.keys() & given.keys() - _set(given).keys()}
@@ -101,11 +101,11 @@ class GenerationConfig:
         return cls(**{name: values[name] for name in _FIELDS if name in values})
 
     def stopping_at(self, ids: list[int]) -> Self:
-        """The same settings, with more stop ids."""
+        """Returns the same settings, with `ids` as further stop ids."""
         return dataclasses.replace(self, eos_token_id=tuple(sorted({*self.eos_token_id, *ids})))
 
     def budget(self, prompt_length: int, default: int) -> int:
-        """How many tokens may follow a prompt."""
+        """Returns how many tokens may follow a prompt, or `default` if no setting says."""
         if self.max_new_tokens is not None or self.max_length is None:
             return self.max_new_tokens or default
         if prompt_length >= self.max_length:

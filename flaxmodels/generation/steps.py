@@ -11,6 +11,7 @@ from flaxmodels.generation.sampling import BROKEN, Sampler
 from flaxmodels.inference import jit_inference
 from flaxmodels.layers.cache import KVCache
 from flaxmodels.models import Model
+from flaxmodels.models.params import Params
 from flaxmodels.sharding import constrain
 
 # The most tokens that one call of `decode` makes for a row.
@@ -33,7 +34,7 @@ class DecodeState(NamedTuple):
     step: Any
 
 
-def _encode(model: Model, params: Any, ids: jax.Array, real: jax.Array, **past: Any) -> Any:
+def _encode(model: Model, params: Params, ids: jax.Array, real: jax.Array, **past: Any) -> Any:
     output: Any = model.apply(
         {"params": params}, ids, real, use_cache=True, **past, method="encode"
     )
@@ -46,7 +47,7 @@ def _encode(model: Model, params: Any, ids: jax.Array, real: jax.Array, **past: 
 def prefill(
     model: Model,
     capacity: int,
-    params: Any,
+    params: Params,
     cache: KVCache | None,
     last: jax.Array | None,
     ids: jax.Array,
@@ -60,7 +61,7 @@ def prefill(
 
 
 def _choose(
-    model: Model, params: Any, sampler: Sampler, hidden: jax.Array, state: DecodeState
+    model: Model, params: Params, sampler: Sampler, hidden: jax.Array, state: DecodeState
 ) -> DecodeState:
     _, remaining, seen, step = state
     logits: Any = model.apply({"params": params}, hidden, method="predict")
@@ -77,9 +78,9 @@ first_token = jit_inference(_choose, static_argnums=0)
 
 @functools.partial(jit_inference, static_argnums=0, donate_argnames="cache")
 def decode(
-    model: Model, params: Any, sampler: Sampler, cache: KVCache, state: DecodeState, count: int
+    model: Model, params: Params, sampler: Sampler, cache: KVCache, state: DecodeState, count: int
 ) -> tuple[KVCache, DecodeState, jax.Array]:
-    """Up to `count` more steps, and their tokens [LONGEST_BURST, batch]."""
+    """Runs up to `count` more steps, and also returns their tokens [LONGEST_BURST, batch]."""
     first = state.step
 
     def goes_on(carry: Any) -> jax.Array:

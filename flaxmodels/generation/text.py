@@ -23,7 +23,7 @@ class IncrementalDecoder:
         self.has_stopped = False
 
     def add(self, token: int) -> str:
-        """The text that this token settles."""
+        """Returns the text that `token` makes final."""
         self._waiting.append(token)
         piece = self._waiting_text()
         if not piece.endswith(_PART_OF_A_CHARACTER):
@@ -35,7 +35,7 @@ class IncrementalDecoder:
         return self._release(whole) if completes else ""
 
     def end(self) -> str:
-        """What is still held back, less a last character that is unfinished."""
+        """Returns the text that is still held back, less an unfinished last character."""
         if self.has_stopped:
             return ""
         return self._held + self._waiting_text().rstrip(_PART_OF_A_CHARACTER)

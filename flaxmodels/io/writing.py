@@ -13,7 +13,7 @@ import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from etils import epath
 
@@ -34,7 +34,7 @@ def json_bytes(value: object) -> bytes:
 
 
 @contextlib.contextmanager
-def replacing(path: epath.Path) -> Iterator[IO[Any]]:
+def replacing(path: epath.Path) -> Iterator[IO[bytes]]:
     """Opens a hidden binary file, which becomes `path` if the block ends without an error."""
     partial = path.parent / _partial_name(path.name)
     try:

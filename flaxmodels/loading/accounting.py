@@ -16,7 +16,7 @@ _FAULTS_SHOWN = 10
 
 @functools.lru_cache(maxsize=16)
 def flat_shapes(config: ModelConfig, head: str) -> Shapes:
-    """The model's own `init` gives them. Tracing it is slow, so it gets two layers of one type."""
+    """Returns each parameter's shape by path. Tracing is slow, so only two layers are traced."""
     depth = min(config.num_hidden_layers, 2)
     alike = {"layer_types": config.layer_types[:1] * depth}
     has_types = "layer_types" in config.to_dict()
@@ -32,7 +32,7 @@ def flat_shapes(config: ModelConfig, head: str) -> Shapes:
 def stored_head(
     mismatches: Callable[[str, Shapes], Mismatches], config: ModelConfig, asked: str | None
 ) -> str:
-    """The head that a checkpoint was saved with: as its config says, or else as its names do."""
+    """Returns a checkpoint's head: the one in its `config`, or one that its tensors fit."""
     for architecture in config.architectures[:1]:
         if head := models.head_of(architecture):
             return head
@@ -54,7 +54,7 @@ def stored_head(
 def account(
     label: str, mismatches: Mismatches, wanted: Collection[str], other_head: bool, relabeled: bool
 ) -> list[str]:
-    """The wanted parameters that must be new. Raises if any tensor is unknown or at fault."""
+    """Returns the `wanted` parameters that must be drawn anew, or raises for a faulty tensor."""
 
     def is_new(path: str) -> bool:
         if path not in mismatches.faults:
@@ -69,6 +69,7 @@ def account(
 
 
 def refuse_faults(heading: str, faults: list[str]) -> None:
+    """Raises an error that lists the first `faults` under `heading`, if there are any."""
     lines = list(dict.fromkeys(faults))
     if len(lines) > _FAULTS_SHOWN:
         lines[_FAULTS_SHOWN:] = [f"and {len(lines) - _FAULTS_SHOWN} more"]
@@ -87,7 +88,7 @@ def new_params(model: models.Model, wanted: Shardings, seed: int) -> dict[str, j
 
 
 def head_name(model: models.Model) -> str:
-    """The head of one of our classes, or of a user's subclass of one."""
+    """Returns the head of `model`, whose class is one of ours or a subclass of one."""
     known = models.family_heads(model.config).values()
     ours = (cls for cls in type(model).__mro__ if cls in known)
     return models.head_of(next(ours).__name__) or NO_HEAD

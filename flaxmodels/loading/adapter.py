@@ -20,7 +20,7 @@ from flaxmodels.loading.accounting import flat_shapes
 def with_base(
     folder: Folder, base: str | os.PathLike[str] | None, hub_options: dict[str, Any]
 ) -> Folder:
-    """An adapter's folder laid over its base's. Any other folder stays as it is."""
+    """Lays an adapter's `folder` over that of its `base`. Any other folder stays as it is."""
     if folder.has(CONFIG) or not folder.has(ADAPTER_CONFIG):
         if base is not None:
             raise UserError(f"base is for a LoRA adapter, and {folder.label} is none.")
@@ -54,6 +54,7 @@ class AdaptedFolder(Folder):
         return self._config() if name == CONFIG else super().read_json(name, *args, **named)
 
     def weights(self, config: ModelConfig) -> PyTorchWeights:
+        """Returns the base's weights with the adapter merged in, for the model `config`."""
         if config.model_type != self._base_config.model_type:
             raise UserError(
                 f"The adapter {self._folder.label} is for a {config.model_type}, and "

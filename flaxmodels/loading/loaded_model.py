@@ -30,6 +30,7 @@ from flaxmodels.layers.segments import count_segments
 from flaxmodels.loading import accounting
 from flaxmodels.loading.quantized import as_arrays
 from flaxmodels.models import host_inputs
+from flaxmodels.models.params import Params
 from flaxmodels.quantization import scheme_of
 from flaxmodels.tokenizer import Tokenizer
 
@@ -60,7 +61,7 @@ class LoadedModel:
     """
 
     model: models.Model
-    params: Mapping[str, Any]
+    params: Params
     tokenizer: Tokenizer | None = None
     mesh: Mesh | None = None
     files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
@@ -95,13 +96,13 @@ class LoadedModel:
             return object.__getattribute__(self, name)
 
     def under_mesh(self) -> contextlib.AbstractContextManager[Any]:
-        """The context in which `model.apply` must run for attention kernels to see the mesh."""
+        """Returns the context in which `model.apply` must run for kernels to see the mesh."""
         return contextlib.nullcontext() if self.mesh is None else jax.set_mesh(self.mesh)
 
     def __call__(
         self,
-        input_ids: Any = None,
-        attention_mask: Any = None,
+        input_ids: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
         *,
         output_hidden_states: bool = False,
         output_attentions: bool = False,
@@ -136,7 +137,7 @@ class LoadedModel:
         if others.pop("return_dict", None) is False:
             raise UserError("Leave return_dict out: outputs are read by name, as in output.logits.")
         given = _without_none(input_ids=input_ids, attention_mask=attention_mask, **others)
-        static = {"output_hidden_states": output_hidden_states}
+        static: dict[str, Any] = {"output_hidden_states": output_hidden_states}
         static |= {"output_attentions": output_attentions}
         if any(isinstance(values, jax.core.Tracer) for values in given.values()):
             # Traced values cannot be checked or padded on the host.
@@ -184,11 +185,13 @@ class LoadedModel:
         by_token = head != "sequence-classification" and logits_to_keep is None
         return output if bucket == length else _cut_back(output, length, by_token)
 
-    def generate(self, input_ids: Any, attention_mask: Any = None, **settings: Any) -> np.ndarray:
-        """The prompts [batch, time] followed by their new tokens, as transformers returns them.
+    def generate(
+        self, input_ids: ArrayLike, attention_mask: ArrayLike | None = None, **settings: Any
+    ) -> np.ndarray:
+        """Returns the prompts [batch, time] and then their new tokens, as transformers does.
 
         Args:
-            input_ids: padded on either side.
+            input_ids: the prompts' token ids, padded on either side.
             attention_mask: 0 at padding; by default the pad id is, unless it is a stop id too.
             **settings: the fields of `GenerationConfig`, and a `streamer` as transformers takes it.
         """
@@ -263,6 +266,7 @@ def _without_none(**values: Any) -> dict[str, Any]:
 
 
 def check_format(format: str, quantize: str | None) -> None:
+    """Refuses a `format` that is unknown, or cannot hold weights of the scheme `quantize`."""
     check_choice("format", format, FORMATS)
     if quantize and format != "orbax":
         raise UserError(
@@ -273,7 +277,7 @@ def check_format(format: str, quantize: str | None) -> None:
 
 @functools.partial(jit_inference, static_argnums=(0, 1))
 def _apply(
-    model: models.Model, static: tuple[tuple[str, Any], ...], params: Any, arrays: Any
+    model: models.Model, static: tuple[tuple[str, Any], ...], params: Params, arrays: Any
 ) -> Any:
     return model.apply({"params": params}, **arrays, **dict(static))
 
@@ -294,8 +298,8 @@ def _cut_back(output: Any, length: int, logits_by_token: bool) -> Any:
     return jax.tree_util.tree_map_with_path(cut, output)
 
 
-def to_host(array: Any) -> np.ndarray:
-    """The whole array. If it is spread over hosts, they must all ask for it."""
+def to_host(array: ArrayLike) -> np.ndarray:
+    """Returns all of `array` in NumPy. If it is spread over hosts, they must all ask for it."""
     if not getattr(array, "is_fully_addressable", True):
         array = multihost_utils.process_allgather(array, tiled=True)
     return np.asarray(array)

@@ -17,7 +17,14 @@ from flaxmodels.configs import ModelConfig, config_from_dict
 from flaxmodels.convert import sentence_transformers, tensors
 from flaxmodels.convert.names import TABLES
 from flaxmodels.convert.pytorch import PyTorchWeights
-from flaxmodels.convert.stored import DTYPES, EMBEDDING, PlainWeights, StoredWeights, unflatten
+from flaxmodels.convert.stored import (
+    DTYPES,
+    EMBEDDING,
+    PlainWeights,
+    Shardings,
+    StoredWeights,
+    unflatten,
+)
 from flaxmodels.errors import UserError, check_choice
 from flaxmodels.io.folders import Folder, open_folder
 from flaxmodels.io.hub import HUB_OPTIONS, hub_options_in
@@ -57,7 +64,7 @@ def load(
     quantize: str | None = None,
     mesh: Mesh | None = None,
     attention: str = "auto",
-    config: Any = None,
+    config: object = None,
     seed: int = 0,
     base: str | os.PathLike[str] | None = None,
     **options: Any,
@@ -161,21 +168,21 @@ def convert_checkpoint(
 
 
 def usage_files(folder: Folder) -> dict[str, bytes]:
-    """What a model's folder says of its use: how it pools, and how it generates."""
+    """Returns the files of `folder` that say how the model pools and how it generates."""
     files = sentence_transformers.read_files(folder)
     if folder.has(GENERATION_CONFIG):
         files[GENERATION_CONFIG] = folder.path(GENERATION_CONFIG).read_bytes()
     return files
 
 
-def _as_config(config: Any) -> ModelConfig:
+def _as_config(config: object) -> ModelConfig:
     data = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(data, Mapping):
         raise UserError(f"config must be a config object or a dict, not {type(config).__name__}.")
     return config_from_dict(data)
 
 
-def _dtype_name(dtype: Any) -> str | None:
+def _dtype_name(dtype: DTypeLike | None) -> str | None:
     if dtype is None or dtype == "auto":
         return None
     name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
@@ -196,7 +203,7 @@ def _full_mesh(mesh: Mesh | None) -> Mesh | None:
     return Mesh(devices, mesh.axis_names + absent, (AxisType.Auto,) * devices.ndim)
 
 
-def _shardings(shapes: Mapping[str, tuple[int, ...]], mesh: Mesh | None) -> dict[str, Any]:
+def _shardings(shapes: Mapping[str, tuple[int, ...]], mesh: Mesh | None) -> Shardings:
     if mesh is None:
         return dict.fromkeys(shapes)
     tree = traverse_util.unflatten_dict(

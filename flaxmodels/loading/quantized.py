@@ -32,7 +32,7 @@ _FINAL_NORM = "model/norm/scale"
 
 
 def is_quantizable(path: str) -> bool:
-    """The transformer's matrices and the vocabulary's. A head's are small, and sensitive."""
+    """Returns whether `path` is quantized. A head's matrices are small and sensitive, so not."""
     return path.endswith("/embedding") or (path.startswith("model/") and path.endswith("/kernel"))
 
 
@@ -64,11 +64,11 @@ class QuantizingWeights:
 
 
 def as_arrays(params: Mapping[str, Any]) -> dict[str, Any]:
-    """A flat tree in which each array of a quantized matrix has a path of its own."""
+    """Flattens `params`, so that each array of a quantized matrix has a path of its own."""
     return {_path(keys): array for keys, array in jax.tree.leaves_with_path(dict(params))}
 
 
-def _path(keys: Any) -> str:
+def _path(keys: jax.tree_util.KeyPath) -> str:
     return "/".join(sharding.path_names(keys))
 
 
@@ -81,6 +81,7 @@ class QuantizedWeights:
 
     @classmethod
     def of(cls, stored: "OrbaxWeights") -> "QuantizedWeights | None":
+        """Wraps `stored` if its weights are quantized, and otherwise returns None."""
         head = "" if "model" in stored.tree else NO_HEAD
         words = flatten(stored.tree, head).get(f"{EMBEDDING}/values")
         for name, scheme in SCHEMES.items():
@@ -110,7 +111,7 @@ class QuantizedWeights:
         matrices = self._matrices(head, shapes, wanted, dtype)
         plain = {path: wanted[path] for path in wanted if path not in matrices}
 
-        def restore(keys: Any, like: Any) -> jax.Array:
+        def restore(keys: jax.tree_util.KeyPath, like: jax.ShapeDtypeStruct) -> jax.Array:
             return self.stored.read_array(head, _path(keys), like.sharding)
 
         return jax.tree.map_with_path(restore, matrices) | self.stored.read(
@@ -131,7 +132,7 @@ class QuantizedWeights:
 def abstract_matrix(
     scheme: str, path: str, shape: tuple[int, ...], dtype: DTypeLike, placed: Any = None
 ) -> Quantized:
-    """The parameter's quantized form, on the mesh of the sharding `placed`, if there is one."""
+    """Returns the abstract quantized form of `path`, on the mesh of any sharding `placed`."""
     like = Quantized.abstract(scheme, shape, input_axes(path, shape), jnp.dtype(dtype))
     if placed is None:
         return like

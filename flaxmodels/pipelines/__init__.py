@@ -53,7 +53,7 @@ def pipeline(
     batch_tokens: int | None = None,
     **options: Any,
 ) -> Any:
-    """The pipeline for a task.
+    """Returns the pipeline for a task, which is then called with texts.
 
     Args:
         task: one of `TASKS`, such as "fill-mask" or "text-classification".

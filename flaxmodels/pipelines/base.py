@@ -20,6 +20,7 @@ from flaxmodels.loading.loader import ModelSource
 from flaxmodels.models import Model
 from flaxmodels.models.heads import TaskModel
 from flaxmodels.models.host_inputs import max_length
+from flaxmodels.models.params import Params
 from flaxmodels.ops.device import target_device
 from flaxmodels.pipelines.packing import PackedBatch, pack
 from flaxmodels.pipelines.running import Launch, Placed, overlapped, placed, twice, windows
@@ -43,6 +44,7 @@ Tokenize = Callable[[list[Any], list[str]], list[Encoded]]
 
 
 def as_text(text: Any, name: str) -> str:
+    """Returns `text` if it is a valid string, or raises an error that calls it `name`."""
     check_text(text, name)
     return text
 
@@ -102,6 +104,7 @@ class Pipeline:
         self.batch_tokens = batch_tokens or per_device * self._shards
 
     def limit(self, asked: int | None, default: int | None = None) -> int:
+        """Returns the most tokens in a text: as `asked`, or else `default` or the model's own."""
         most = max_length(self.model.config)
         if asked is not None and not 1 <= asked <= most:
             raise UserError(f"max_length must be from 1 to {most} for this model, not {asked}.")
@@ -218,8 +221,8 @@ class Pipeline:
             )
 
 
-def encode(model: Model, params: Any, input_ids: jax.Array, segment_ids: jax.Array) -> jax.Array:
-    """The final hidden states [rows, length, width] of a batch, whatever the model's head."""
+def encode(model: Model, params: Params, input_ids: jax.Array, segment_ids: jax.Array) -> jax.Array:
+    """Returns the final hidden states [rows, length, width], whatever the head of `model`."""
     method = "encode" if isinstance(model, TaskModel) else None
     output: Any = model.apply({"params": params}, input_ids, segment_ids=segment_ids, method=method)
     return output.last_hidden_state
@@ -229,7 +232,7 @@ compiled_encode = jit_inference(encode, static_argnums=0)
 
 
 def token_logits(pipeline: Pipeline, batch: PackedBatch) -> Callable[[], list[np.ndarray]]:
-    """A `Launch` that gives each row's float32 logits [tokens, classes]."""
+    """Launches `batch`. The function returned waits for each text's logits [tokens, classes]."""
     model = pipeline.model
     logits = _token_logits(model.model, model.params, batch.input_ids, batch.segment_ids)
 
@@ -241,7 +244,9 @@ def token_logits(pipeline: Pipeline, batch: PackedBatch) -> Callable[[], list[np
 
 
 @functools.partial(jit_inference, static_argnums=0)
-def _token_logits(model: Model, params: Any, input_ids: jax.Array, segment_ids: jax.Array) -> Any:
+def _token_logits(
+    model: Model, params: Params, input_ids: jax.Array, segment_ids: jax.Array
+) -> Any:
     hidden = encode(model, params, input_ids, segment_ids)
     return model.apply({"params": params}, hidden, method="predict")
 
@@ -254,13 +259,16 @@ def finite(values: np.ndarray) -> np.ndarray:
 
 
 def log_softmax(logits: np.ndarray, axis: int = -1) -> np.ndarray:
+    """Returns the log-probabilities of `logits` along `axis`, on the host."""
     shifted = logits - logits.max(axis, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
+    """Returns the probabilities of `logits` along the last axis, on the host."""
     return np.exp(log_softmax(logits))
 
 
 def sigmoid(logits: np.ndarray) -> np.ndarray:
+    """Returns the logistic function of `logits`, on the host."""
     return np.exp(-np.logaddexp(0, -logits))

@@ -18,6 +18,7 @@ from flaxmodels.layers.segments import pool, segment_positions
 from flaxmodels.loading import LoadedModel
 from flaxmodels.loading.loaded_model import to_host
 from flaxmodels.models import Model
+from flaxmodels.models.params import Params
 from flaxmodels.pipelines.base import Job, Pipeline, encode, finite
 from flaxmodels.pipelines.keywords import takes_defaults
 from flaxmodels.pipelines.packing import PackedBatch, slots
@@ -26,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 class EmbeddingPipeline(Pipeline):
-    """Its `config` holds pooling, prompts and normalisation; replace that to change them."""
+    """Embeds texts. Replace its `config` to change pooling, prompts or normalization."""
 
     def __init__(self, model: LoadedModel, batch_tokens: int | None = None) -> None:
         super().__init__(model, batch_tokens)
@@ -35,7 +36,7 @@ class EmbeddingPipeline(Pipeline):
             logger.warning("The model has no sentence-transformers files, so pooling is the mean.")
 
     def __call__(self, texts: str | Iterable[str], **options: Any) -> np.ndarray:
-        """A float32 array [texts, width], or [width] for one string. See `stream` for options."""
+        """Returns float32 [texts, width], or [width] for one string. Options are `stream`'s."""
         if isinstance(texts, str):
             return self([texts], **options)[0]
         vectors = self.stream(texts, **options)
@@ -45,7 +46,7 @@ class EmbeddingPipeline(Pipeline):
         return np.fromiter(itertools.chain([first], vectors), (first.dtype, first.shape))
 
     def width(self, truncate_dim: int | None = None) -> int:
-        """The length of a vector."""
+        """Returns the length of a vector, under any `truncate_dim`."""
         full = self.model.config.hidden_size * len(self.config.pooling)
         return min(truncate_dim or self.config.truncate_dim or full, full)
 
@@ -62,7 +63,7 @@ class EmbeddingPipeline(Pipeline):
         max_length: int | None = None,
         progress: bool | None = None,
     ) -> Iterator[np.ndarray]:
-        """A float32 vector for each text, as it is ready.
+        """Yields a float32 vector for each text, as it is ready.
 
         Args:
             texts: any iterable; it is read a window at a time.
@@ -98,6 +99,7 @@ class EmbeddingPipeline(Pipeline):
         return self._run(texts, Job(launch, limit, truncation, prepare), progress)
 
     def prompt(self, name: str | None, prompt: str | None) -> str:
+        """Returns `prompt`, or the checkpoint's prompt `name`, or else its default prompt."""
         if prompt is not None:
             if name is not None:
                 raise UserError("Give prompt or prompt_name, not both.")
@@ -119,7 +121,7 @@ class EmbeddingPipeline(Pipeline):
 def _embed(
     model: Model,
     modes: tuple[str, ...],
-    params: Any,
+    params: Params,
     input_ids: jax.Array,
     segment_ids: jax.Array,
     skipped: int,

@@ -25,6 +25,7 @@ class TaggedText:
     tokenizer: Tokenizer
 
     def results(self, strategy: str, ignored: Collection[str]) -> list[dict[str, Any]]:
+        """Returns the entities under an aggregation `strategy`, less the `ignored` tags."""
         if not self.tokens.ids:
             return []
         if strategy == "none":

@@ -15,7 +15,7 @@ class FeatureExtractionPipeline(Pipeline):
     def __call__(
         self, texts: str | Iterable[str], *, return_tensors: bool | None = None, **options: Any
     ) -> Any:
-        """As in transformers, nested lists [1, tokens, width] for a text, or a list of those.
+        """Returns nested lists [1, tokens, width] for one text, or a list of those for several.
 
         With `return_tensors` they are arrays, which is far faster. For `options`, see `stream`.
         """
@@ -34,7 +34,7 @@ class FeatureExtractionPipeline(Pipeline):
         max_length: int | None = None,
         progress: bool | None = None,
     ) -> Iterator[np.ndarray]:
-        """A float32 array [tokens, width] for each text, as it is ready.
+        """Yields a float32 array [tokens, width] for each text, as it is ready.
 
         Args:
             texts: any iterable; it is read a window at a time.

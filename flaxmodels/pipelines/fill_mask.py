@@ -13,6 +13,7 @@ from flaxmodels.errors import UserError
 from flaxmodels.inference import jit_inference
 from flaxmodels.loading.loaded_model import to_host
 from flaxmodels.models import Model
+from flaxmodels.models.params import Params
 from flaxmodels.pipelines.base import Job, Pipeline, compiled_encode, finite
 from flaxmodels.pipelines.keywords import takes_defaults
 from flaxmodels.pipelines.packing import PackedBatch
@@ -29,7 +30,7 @@ class FillMaskPipeline(Pipeline):
     head = "masked-lm"
 
     def __call__(self, texts: str | Iterable[str], **options: Any) -> Any:
-        """The result of `stream` for one text, or a list of results for several."""
+        """Returns what `stream` yields under `options`: for one text, or listed for several."""
         results = list(self.stream([texts] if isinstance(texts, str) else texts, **options))
         return results[0] if isinstance(texts, str) else results
 
@@ -44,7 +45,7 @@ class FillMaskPipeline(Pipeline):
         max_length: int | None = None,
         progress: bool | None = None,
     ) -> Iterator[list[Guess] | list[list[Guess]]]:
-        """For each text, its mask's guesses, or a list of them for each of several masks.
+        """Yields each text's guesses for its mask, or a list of them for each of several masks.
 
         A guess has transformers' keys: `score`, `token`, `token_str` and `sequence`.
 
@@ -133,7 +134,7 @@ class FillMaskPipeline(Pipeline):
 def _best(
     model: Model,
     top_k: int,
-    params: Any,
+    params: Params,
     hidden: jax.Array,
     masks: jax.Array,
     choices: jax.Array | None,

@@ -12,13 +12,14 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def keywords(pipeline: Any, method: Callable[..., Any]) -> dict[str, Any]:
-    """The type of each keyword of a method. A pipeline's `more_keywords` are checked elsewhere."""
+    """Returns the type of each keyword of `method`. Its `more_keywords` are checked elsewhere."""
     parameters = inspect.signature(method).parameters.values()
     own = {each.name: each.annotation for each in parameters if each.kind is each.KEYWORD_ONLY}
     return dict.fromkeys(pipeline.more_keywords, Any) | own
 
 
 def checked_keywords(given: Mapping[str, Any], types: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the keywords `given`, or raises for one that does not fit `types`."""
     for name in sorted(given.keys() - types.keys()):
         if name == "batch_size":
             raise UserError("Batches go by tokens: give fm.pipeline batch_tokens, not batch_size.")

@@ -37,14 +37,14 @@ class PackedBatch(NamedTuple):
 
 
 def slots(length: int) -> int:
-    """The most texts in a row of this length."""
+    """Returns the most texts that a row of `length` tokens may hold."""
     return min(length // _TOKENS_PER_SLOT, _MOST_SLOTS)
 
 
 def pack(
     texts: Sequence[Sequence[int]], batch_tokens: int, row_multiple: int = 1, whole_job: bool = True
 ) -> Iterator[PackedBatch]:
-    """Batches of about `batch_tokens` tokens that hold every text once, the longest first.
+    """Yields batches of about `batch_tokens` tokens that hold each text once, longest first.
 
     Args:
         texts: the ids of each text; none is empty.

@@ -28,7 +28,7 @@ class QuestionAnsweringPipeline(Pipeline):
         context: str | Sequence[str] | None = None,
         **options: Any,
     ) -> Any:
-        """The result of one question, or a list of results. For `options`, see `stream`.
+        """Returns the result of one question, or a list of results. Options are `stream`'s.
 
         Give a question and its context, a list of questions with one context or one each, or
         {"question", "context"} dicts.
@@ -57,7 +57,7 @@ class QuestionAnsweringPipeline(Pipeline):
         doc_stride: int | None = None,
         progress: bool | None = None,
     ) -> Iterator[Any]:
-        """Each question's {"score", "start", "end", "answer"}, or a list of the `top_k` best.
+        """Yields each question's {"score", "start", "end", "answer"}, or the `top_k` best.
 
         Args:
             inputs: {"question", "context"} dicts, or such pairs; read a window at a time.
@@ -95,7 +95,7 @@ class QuestionAnsweringPipeline(Pipeline):
         doc_stride: int | None = None,
         progress: bool | None = None,
     ) -> Iterator[tuple[answers.Passage, list[np.ndarray]]]:
-        """Each context, and the logits [row, 2] of each of its windows."""
+        """Yields each context and its windows' logits [row, 2]. Arguments are as in `stream`."""
         limit = self.limit(max_seq_len, answers.USUAL_LENGTH)
         stride = resolved_stride(doc_stride, limit)
 
@@ -107,7 +107,7 @@ class QuestionAnsweringPipeline(Pipeline):
         return self._run_encoded(inputs, _question_and_context, tokenize, launch, progress)
 
 
-def _question_and_context(item: Any, name: str) -> tuple[str, str]:
+def _question_and_context(item: object, name: str) -> tuple[str, str]:
     if isinstance(item, Mapping) and item.keys() >= {"question", "context"}:
         item = item["question"], item["context"]
     if not (isinstance(item, tuple | list) and len(item) == 2):

@@ -13,6 +13,7 @@ from flaxmodels.loading import LoadedModel
 from flaxmodels.ops.device import target_device
 from flaxmodels.pipelines.packing import PackedBatch
 
+Item = TypeVar("Item")
 Tag = TypeVar("Tag")
 # Starts a batch on the devices. What it returns waits, and gives a result for each of its places.
 Launch = Callable[[PackedBatch], Callable[[], Iterable[Any]]]
@@ -33,7 +34,7 @@ class Placed(NamedTuple):
 
 
 def placed(inputs: Iterable[Any], noun: str) -> Iterator[Placed]:
-    """Each input with its place, which by default is `noun` and its number."""
+    """Yields each of `inputs` with its place, which by default is `noun` and its number."""
     if isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable):
         raise UserError(f"Expected {noun.lower()}s, such as a list, not a {type(inputs).__name__}.")
     return (
@@ -59,11 +60,11 @@ def windows(inputs: Iterable[Placed], batch_tokens: int) -> Iterator[tuple[list[
         yield items, places
 
 
-def twice(items: Iterator[Any]) -> tuple[Iterator[Any], Iterator[Any]]:
-    """As `itertools.tee`, which would hold on to dozens of items that both have passed."""
-    queues: list[collections.deque[Any]] = [collections.deque(), collections.deque()]
+def twice(items: Iterator[Item]) -> tuple[Iterator[Item], Iterator[Item]]:
+    """Copies `items` as `itertools.tee` does, but keeps none that both copies have passed."""
+    queues: list[collections.deque[Item]] = [collections.deque(), collections.deque()]
 
-    def copy(own: collections.deque[Any]) -> Iterator[Any]:
+    def copy(own: collections.deque[Item]) -> Iterator[Item]:
         while True:
             for item in itertools.islice(items, 0 if own else 1):
                 for queue in queues:
@@ -78,7 +79,7 @@ def twice(items: Iterator[Any]) -> tuple[Iterator[Any], Iterator[Any]]:
 def overlapped(
     model: LoadedModel, launch: Launch, batches: Iterable[tuple[PackedBatch, Tag]]
 ) -> Iterator[tuple[PackedBatch, Tag, Iterable[Any]]]:
-    """Each batch and its tag, in order, with the results of `launch(batch)()` under the mesh."""
+    """Yields each of `batches` and its tag, in order, with the results of `launch(batch)()`."""
 
     def start(batch: PackedBatch) -> Callable[[], Iterable[Any]]:
         with model.under_mesh():

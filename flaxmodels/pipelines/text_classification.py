@@ -11,6 +11,7 @@ from flaxmodels.errors import UserError, check_choice
 from flaxmodels.inference import jit_inference
 from flaxmodels.loading.loaded_model import to_host
 from flaxmodels.models import Model
+from flaxmodels.models.params import Params
 from flaxmodels.pipelines.base import Job, Pipeline, as_text, finite, sigmoid, softmax
 from flaxmodels.pipelines.keywords import takes_defaults
 from flaxmodels.pipelines.packing import PackedBatch, slots
@@ -19,14 +20,18 @@ from flaxmodels.tokenizer.backend import TextOrPair
 
 Input = TextOrPair | Mapping[str, str | None]
 
-_FUNCTIONS: dict[str, Any] = {"softmax": softmax, "sigmoid": sigmoid, "none": np.asarray}
+_FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
+    "softmax": softmax,
+    "sigmoid": sigmoid,
+    "none": np.asarray,
+}
 
 
 class TextClassificationPipeline(Pipeline):
     head = "sequence-classification"
 
     def __call__(self, inputs: Input | Iterable[Input], **options: Any) -> Any:
-        """The result of one input, or a list of results. For `options`, see `stream`.
+        """Returns the result of one input, or a list of results. Options are `stream`'s.
 
         As in transformers, one string's result comes in a list unless the call has a `top_k`.
         """
@@ -46,7 +51,7 @@ class TextClassificationPipeline(Pipeline):
         max_length: int | None = None,
         progress: bool | None = None,
     ) -> Iterator[Any]:
-        """The best {"label", "score"} of each input, or a list of the `top_k` best.
+        """Yields the best {"label", "score"} of each input, or a list of the `top_k` best.
 
         Args:
             inputs: texts, {"text", "text_pair"} dicts or pairs; read a window at a time.
@@ -77,7 +82,7 @@ class TextClassificationPipeline(Pipeline):
         max_length: int | None = None,
         progress: bool | None = None,
     ) -> Iterator[np.ndarray]:
-        """Float32 [labels] for each input, under the options of `stream`."""
+        """Yields float32 logits [labels] for each input. The arguments are as in `stream`."""
         job = Job(self._launch, self.limit(max_length), truncation, read=_text_or_pair)
         return self._run(inputs, job, progress)
 
@@ -93,7 +98,7 @@ class TextClassificationPipeline(Pipeline):
         return lambda: finite(to_host(logits)[places])
 
 
-def _text_or_pair(item: Any, name: str) -> TextOrPair:
+def _text_or_pair(item: object, name: str) -> TextOrPair:
     if isinstance(item, Mapping):
         if "text" not in item or item.keys() - {"text", "text_pair"}:
             raise UserError(f"{name} must have the keys text and text_pair, not {list(item)}.")
@@ -110,7 +115,9 @@ def _text_or_pair(item: Any, name: str) -> TextOrPair:
 
 
 @functools.partial(jit_inference, static_argnums=0)
-def _classify(model: Model, params: Any, input_ids: jax.Array, segment_ids: jax.Array) -> jax.Array:
+def _classify(
+    model: Model, params: Params, input_ids: jax.Array, segment_ids: jax.Array
+) -> jax.Array:
     """Logits [rows, slots, labels]."""
     count = slots(input_ids.shape[1])
     inputs: dict[str, Any] = {"segment_ids": segment_ids, "num_segments": count}

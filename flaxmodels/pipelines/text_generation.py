@@ -36,7 +36,7 @@ class TextGenerationPipeline(Pipeline):
         super().__init__(model)
 
     def __call__(self, prompts: Prompt | Iterable[Prompt], **options: Any) -> list[Any]:
-        """For one prompt, a list of {"generated_text": ...}; for several, a list of such lists.
+        """Returns a list of {"generated_text": ...} for one prompt, or such a list for each.
 
         The options are those of `stream`.
         """
@@ -58,7 +58,7 @@ class TextGenerationPipeline(Pipeline):
         progress: bool | None = None,
         **given: Any,
     ) -> Iterator[list[dict[str, Any]]]:
-        """Each prompt's `num_return_sequences` results, in order.
+        """Yields each prompt's `num_return_sequences` results, in order.
 
         Args:
             prompts: any number of them. A chat that ends with a reply has that reply continued.
@@ -101,7 +101,7 @@ class TextGenerationPipeline(Pipeline):
         chat_template: str | None = None,
         **given: Any,
     ) -> Iterator[str]:
-        """What follows one prompt, in pieces as it is made. The keywords are as in `stream`."""
+        """Yields what follows `prompt`, in pieces as it is made. Keywords are as in `stream`."""
         settings = api.text_settings(
             self.model, not isinstance(prompt, str), chat_template, **given
         )

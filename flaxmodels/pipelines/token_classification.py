@@ -22,7 +22,7 @@ class TokenClassificationPipeline(Pipeline):
     head = "token-classification"
 
     def __call__(self, inputs: Input | Iterable[Input], **options: Any) -> list[Any]:
-        """A text's list of entities, or a list of such lists. For `options`, see `stream`."""
+        """Returns one text's list of entities, or a list of such. Options are `stream`'s."""
         if isinstance(inputs, str):
             (entities,) = self.stream([inputs], **options)
             return entities
@@ -43,7 +43,7 @@ class TokenClassificationPipeline(Pipeline):
         stride: int | None = None,
         progress: bool | None = None,
     ) -> Iterator[list[dict[str, Any]]]:
-        """Each text's entities, with `start` and `end` in characters. No text is cut.
+        """Yields each text's entities, with `start` and `end` in characters. No text is cut.
 
         Args:
             inputs: texts, or lists of words; read a window at a time.
@@ -80,7 +80,7 @@ class TokenClassificationPipeline(Pipeline):
         stride: int | None = None,
         progress: bool | None = None,
     ) -> Iterator[tuple[Input, LocatedTokens, np.ndarray]]:
-        """Each input, its tokens and their logits [tokens, labels], under `stream`'s options."""
+        """Yields each input, its tokens and logits [tokens, labels]. Arguments are `stream`'s."""
         limit, frame = self.limit(max_length), self.tokenizer.frame()
         overlap = resolved_stride(stride, limit)
         locate: Any = self.tokenizer.locate_words if is_split_into_words else self.tokenizer.locate
@@ -100,7 +100,7 @@ class TokenClassificationPipeline(Pipeline):
         )
 
 
-def _as_words(item: Any, name: str) -> list[str]:
+def _as_words(item: object, name: str) -> list[str]:
     if not isinstance(item, list | tuple):
         raise UserError(f"{name} must be a list of words, not {type(item).__name__}.")
     return [as_text(word, f"{name}: a word") for word in item]

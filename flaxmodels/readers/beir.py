@@ -43,13 +43,14 @@ class Beir:
     files: list[epath.Path]
 
     def corpus(self) -> Iterator[Document]:
-        """A new stream of the documents."""
+        """Yields the documents, read anew from the corpus's file."""
         for identifier, row in _entries(self.files[0]):
             title = row.as_text("title", row["title"] or "") if "title" in row else ""
             yield Document(identifier, title, row.text("text"), row.place)
 
 
 def read_beir(folder: Location, split: str | None = "test") -> Beir:
+    """Reads the queries and judgments of `split` from a `folder` in BEIR's layout."""
     ((path, wanted),) = locate(folder, split or "test")
     files = beir_files(path, wanted)
     if files is None:

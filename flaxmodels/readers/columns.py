@@ -35,10 +35,11 @@ class Columns:
             raise UserError(f"The roles {' and '.join(self.named)} do not go together.")
 
     def fit(self, names: Sequence[str]) -> bool:
+        """Returns whether the column `names` fill one of the layouts."""
         return any(not self._match(layout, names)[1] for layout in self._layouts)
 
     def find(self, names: tuple[str, ...], place: str) -> dict[str, str]:
-        """The name that plays each role."""
+        """Returns which of `names` plays each role, or raises an error that names `place`."""
         if names not in self._known:
             matches = [self._match(layout, names) for layout in self._layouts]
             found, missing = min(matches, key=lambda match: len(match[1]))
@@ -77,7 +78,7 @@ class Columns:
 
 
 def parse_columns(settings: Iterable[str] | None) -> dict[str, str]:
-    """`["text=body"]` as `{"text": "body"}`."""
+    """Turns `settings` such as `["text=body"]` into `{"text": "body"}`."""
     columns = {}
     for setting in settings or ():
         role, _, name = setting.partition("=")
@@ -88,7 +89,7 @@ def parse_columns(settings: Iterable[str] | None) -> dict[str, str]:
 
 
 def folded(name: str) -> str:
-    """A name without its letter case, spaces and punctuation."""
+    """Returns `name` without its letter case, spaces and punctuation."""
     return re.sub(r"[\W_]", "", name.casefold())
 
 

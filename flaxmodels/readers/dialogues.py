@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from flaxmodels.io.paths import Location
 from flaxmodels.readers.columns import Columns
 from flaxmodels.readers.json_files import json_document
 from flaxmodels.readers.lines import read_lines
@@ -53,6 +54,7 @@ class Preference(NamedTuple):
 def read_conversations(
     source: DataSource, *, split: str | None = None, columns: Mapping[str, str] | None = None
 ) -> Iterator[Conversation]:
+    """Yields each chat in `source`, which holds messages, or prompts and completions."""
     layouts = [
         {"messages": "messages conversations conversation", "tools?": "tools", **_EARLIER},
         {"prompt": _PROMPT, "completion": _COMPLETION, "input?": "input context", **_EARLIER},
@@ -81,8 +83,8 @@ def read_conversations(
             yield _exchange(row, detail, row.text("completion"))
 
 
-def read_messages(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
-    """One chat: a JSON list of messages, or an object that has it under `messages`."""
+def read_messages(path: Location) -> list[dict[str, Any]]:
+    """Reads one chat from `path`: a JSON list of messages, or an object with `messages`."""
     document = json_document(read_lines(path), str(path))
     fields = document if isinstance(document, dict) else {"messages": document}
     row = DataRow(Record(fields, str(path)), {"messages": "messages"})
@@ -92,7 +94,7 @@ def read_messages(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
 def read_preferences(
     source: DataSource, *, split: str | None = None, columns: Mapping[str, str] | None = None
 ) -> Iterator[Preference]:
-    """Where both replies repeat the prompt, or a record has none, it is what they start with."""
+    """Yields each chosen and rejected reply in `source`. Any opening they share is the prompt."""
     layout = {
         "chosen": "chosen chosen_response",
         "rejected": "rejected rejected_response",
@@ -158,7 +160,7 @@ def _with_earlier(row: DataRow, messages: Messages) -> Messages:
     return _message("system", row.text("system")) + messages
 
 
-def _are_objects(value: Any) -> bool:
+def _are_objects(value: object) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(v, dict) for v in value)
 
 

@@ -94,7 +94,7 @@ class Pair(NamedTuple):
 def read_texts(
     source: DataSource, *, split: str | None = None, columns: Named = None
 ) -> Iterator[Text]:
-    """The text of each record. A plain text file is one."""
+    """Yields the text of each record in `source`. A plain text file is one record."""
     for row in read_rows(source, split, Columns(TEXTS[-1:], columns), "document"):
         yield Text(row.text("text"), row.place)
 
@@ -106,7 +106,7 @@ def read_inputs(
     split: str | None = None,
     columns: Named = None,
 ) -> Iterator[tuple[dict[str, str], str]]:
-    """Each record's texts by role, for a pipeline, and its place."""
+    """Yields each record's texts by their roles in `layouts`, and its place, for a pipeline."""
     for row in _noted(read_rows(source, split, Columns(_as_named(layouts, columns), columns))):
         yield {role: row.text(role) for role in layouts[0] if role in row}, row.place
 
@@ -114,6 +114,7 @@ def read_inputs(
 def read_labelled(
     source: DataSource, *, split: str | None = None, columns: Named = None
 ) -> Iterator[Labelled]:
+    """Yields each text or pair of texts in `source`, with its label or labels."""
     layouts = [
         *(texts | {"label": _LABEL} for texts in (*_TEXT_PAIRS, {"text": _TEXT})),
         {"text": "0", "text_pair": "1", "label": "2"},
@@ -134,6 +135,7 @@ def read_labelled(
 def read_scored_pairs(
     source: DataSource, *, split: str | None = None, columns: Named = None
 ) -> Iterator[ScoredPair]:
+    """Yields each pair of texts in `source`, with its score."""
     layouts = [texts | {"score": _SCORE} for texts in _TEXT_PAIRS]
     layouts.append({"text": "0", "text_pair": "1", "score": "2"})
     for row in _noted(read_rows(source, split, Columns(layouts, columns))):
@@ -144,7 +146,7 @@ def read_scored_pairs(
 def read_tagged(
     source: DataSource, *, split: str | None = None, columns: Named = None
 ) -> Iterator[Tagged]:
-    """Sentences with a tag for each word. A plain text file is read as CoNLL."""
+    """Yields each sentence in `source` with its words' tags. Plain text is read as CoNLL."""
     layout = {"words": "tokens words token word", "tags": "ner_tags tags labels ner tag label"}
     spellings = _Spellings()
     for row in read_rows(source, split, Columns([layout], columns), "conll"):
@@ -160,6 +162,7 @@ def read_tagged(
 def read_questions(
     source: DataSource, *, split: str | None = None, columns: Named = None
 ) -> Iterator[Question]:
+    """Yields each question in `source`, with its context and its answers."""
     layout = _QUESTION | {
         "answers": "answers answer answer_text",
         "start?": "answer_start",
@@ -174,7 +177,7 @@ def read_questions(
 def read_pairs(
     source: DataSource, *, split: str | None = None, columns: Named = None
 ) -> Iterator[Pair]:
-    """Queries, each with a text that it should find. A BEIR folder has one for each judgment."""
+    """Yields each query in `source` with a text to find. BEIR has a pair for each judgment."""
     layout = {
         "query": "query anchor question",
         "positive": "positive pos positives document passage context answer",

@@ -13,6 +13,7 @@ _WRAPPERS = ("data", "records", "rows", "examples", "items")
 
 
 def json_line_records(lines: Iterable[str], name: str) -> Iterator[Record]:
+    """Yields the record on each of `lines` that is not blank. Errors call the file `name`."""
     for number, line in enumerate(lines, 1):
         if not line or line.isspace():
             continue
@@ -28,6 +29,7 @@ def json_line_records(lines: Iterable[str], name: str) -> Iterator[Record]:
 
 
 def json_document(lines: Iterable[str], name: str) -> Any:
+    """Parses `lines` as one JSON document. Errors call the file `name`."""
     text = "\n".join(lines)
     try:
         return json.loads(text)
@@ -36,7 +38,7 @@ def json_document(lines: Iterable[str], name: str) -> Any:
 
 
 def json_records(lines: Iterable[str], name: str, split: Split) -> Iterator[Record]:
-    """The records of a .json file, which is as often JSON Lines as one document."""
+    """Yields the records of a .json file, which is as often JSON Lines as one document."""
     lines, ahead = itertools.tee(lines)
     starts = [line.lstrip()[0] for line in itertools.islice(filter(str.strip, ahead), 2)]
     del ahead  # Or it would keep every line.

@@ -29,7 +29,7 @@ def read_lines(path: Location, to_end: bool = False) -> Iterator[str]:
         yield from decode_lines(file, os.fspath(path), to_end)
 
 
-def opened(path: Location) -> IO[Any]:
+def opened(path: Location) -> IO[bytes]:
     """Opens the file `path` to read its bytes."""
     try:
         return as_path(path).open("rb")
@@ -37,7 +37,7 @@ def opened(path: Location) -> IO[Any]:
         raise UserError(f"Cannot read {path}: {error.strerror or 'No such file'}.") from error
 
 
-def decode_lines(stream: IO[Any], name: str, to_end: bool = False) -> Iterator[str]:
+def decode_lines(stream: IO[bytes], name: str, to_end: bool = False) -> Iterator[str]:
     """Yields each line of a binary `stream`, without LF, CRLF or CR. Errors call it `name`.
 
     With `to_end` an empty line follows a final line end, so that joining them loses nothing.

@@ -13,6 +13,7 @@ from flaxmodels.readers.values import ClassName, Record
 
 
 def parquet_records(path: epath.Path, columns: Columns) -> Iterator[Record]:
+    """Yields each row of the file `path`, with only the fields that `columns` needs."""
     import pyarrow.parquet
 
     with opened(path) as file:

@@ -22,7 +22,7 @@ _FORMATS = "CSV, TSV, JSON, JSON Lines or Parquet"
 
 
 def read_records(source: DataSource, *, split: str | None = None) -> Iterator[Record]:
-    """Each record's fields, as they stand in the file."""
+    """Yields the fields of each record in `source`, as they stand in the file."""
     for row in read_rows(source, split, Columns([{}])):
         yield Record(row.fields, row.place)
 
@@ -30,7 +30,7 @@ def read_records(source: DataSource, *, split: str | None = None) -> Iterator[Re
 def read_rows(
     source: DataSource, split: str | None, columns: Columns, plain_text: str | None = None
 ) -> Iterator[DataRow]:
-    """Every file's records; each must have some. On `plain_text`, see `file_rows`."""
+    """Yields the records of all files in `source`, none of them empty, as `file_rows` does."""
     files = [file for located in locate(source, split) for file in files_at(*located)]
     if not files:
         raise UserError("The list of data files is empty.")
@@ -45,7 +45,7 @@ def read_rows(
 def file_rows(
     path: epath.Path, columns: Columns, split: Split, plain_text: str | None = None
 ) -> Iterator[DataRow]:
-    """One file's records.
+    """Yields the records of the file `path`, with their fields matched to `columns`.
 
     `plain_text` says what a file of no known format is: "document" for one text, "conll",
     or None for a mistake.
@@ -64,11 +64,12 @@ def file_rows(
 
 
 def is_plain_text(path: epath.Path) -> bool:
+    """Returns whether the name of `path` shows none of the formats of records."""
     return _format(path)[0] not in _RECORDS
 
 
 def file_lines(path: epath.Path, to_end: bool = False) -> Iterator[str]:
-    """Every line of a text file that may be compressed."""
+    """Yields each line of the text file `path`, which may be compressed."""
     _, codec = _format(path)
     if not codec:
         yield from read_lines(path, to_end)

@@ -36,6 +36,8 @@ class Split(NamedTuple):
     usual: str | None = None
 
     def choose(self, available: Collection[str], where: object) -> list[str]:
+        """Returns the splits to read among those `available` in the file or folder `where`."""
+
         def first(names: Sequence[str]) -> str:
             for name in names:
                 for candidate in available:
@@ -54,12 +56,13 @@ class Split(NamedTuple):
         return [chosen]
 
     def check_none_named(self, where: object) -> None:
+        """Refuses a named split, for a file `where` that has no splits."""
         if self.named:
             raise UserError(f"{where} has no splits, so it has no {self.named[0]!r}.")
 
 
 def locate(source: DataSource, usual: str | None) -> list[tuple[epath.Path, Split]]:
-    """Each path of a source, apart from the splits that follow its `#`."""
+    """Returns each path of `source` and the splits after its `#`, or else the `usual` split."""
     located = []
     for location in [source] if isinstance(source, str | os.PathLike) else source:
         head, mark, names = os.fspath(location).rpartition("#")
@@ -71,7 +74,7 @@ def locate(source: DataSource, usual: str | None) -> list[tuple[epath.Path, Spli
 
 
 def files_at(path: epath.Path, split: Split) -> list[tuple[epath.Path, Split]]:
-    """The data files of a file, folder or glob, each with the split left to choose inside it."""
+    """Returns the data files at `path`, each with the split that is left to choose inside it."""
     files = find_files([path])
     if path.is_dir():
         files = [file for file in files if not _NOT_DATA.fullmatch(file.name)]
@@ -101,7 +104,7 @@ def files_at(path: epath.Path, split: Split) -> list[tuple[epath.Path, Split]]:
 
 
 def beir_files(path: epath.Path, split: Split) -> dict[str, list[epath.Path]] | None:
-    """The files of `corpus`, `queries` and the split's `qrels`; None for another layout."""
+    """Returns the `corpus`, `queries` and `qrels` files in `path`, or None if it is not BEIR."""
     if not (path / "qrels").is_dir():
         return None
     qrels = {file.name.partition(".")[0]: file for file in find_files([path / "qrels"])}
@@ -115,7 +118,7 @@ def beir_files(path: epath.Path, split: Split) -> dict[str, list[epath.Path]] | 
 
 
 def source_files(source: DataSource, *, split: str | None = None) -> list[epath.Path]:
-    """The files that reading `source` opens."""
+    """Returns the files that reading `split` of `source` opens."""
     files: list[epath.Path] = []
     for path, wanted in locate(source, split):
         if beir := beir_files(path, wanted):
@@ -126,7 +129,7 @@ def source_files(source: DataSource, *, split: str | None = None) -> list[epath.
 
 
 def find_files(patterns: Sequence[str | os.PathLike[str]]) -> list[epath.Path]:
-    """The files that each path, folder or glob names, in a fixed order and each once."""
+    """Returns the files that the paths, folders or globs in `patterns` name, each once."""
     found: dict[epath.Path, None] = {}
     for pattern in patterns:
         path = as_path(pattern)

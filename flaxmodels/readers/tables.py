@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 def table_records(
     lines: Callable[[], Iterable[str]], name: str, separator: str, columns: Columns
 ) -> Iterator[Record]:
-    """The rows under the first line that names the columns, whose separator they share.
+    """Yields the rows under the first line that names the `columns`, and with its separator.
 
     `lines` opens the file.
     """
@@ -143,7 +143,7 @@ def _unquoted(cell: str) -> str:
 
 
 def conll_records(lines: Iterable[str], name: str, columns: Columns) -> Iterator[Record]:
-    """A record for each sentence, with its columns by number and by name."""
+    """Yields a record for each sentence in `lines`, with its columns by number and by name."""
     names: dict[str, int] | None = None
     for start, rows in _conll_sentences(lines, name):
         if names is None:

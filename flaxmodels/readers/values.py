@@ -69,21 +69,24 @@ class DataRow:
         return value
 
     def get(self, role: str) -> Any:
+        """Returns the field of `role`, or None if no field plays that role."""
         return self[role] if role in self.names else None
 
     def error(self, role: str, problem: str) -> UserError:
+        """Returns the error to raise because the field of `role` has a `problem`."""
         return UserError(f"{self.place}: {self.names[role]!r} {problem}.")
 
     def text(self, role: str) -> str:
+        """Returns the field of `role`, which must be text."""
         return self.as_text(role, self[role])
 
     def as_text(self, role: str, value: Any) -> str:
-        """`value`, which is the role's field or a part of it, if it is text."""
+        """Returns `value`, which is the field of `role` or a part of it, if it is text."""
         check_text(value, f"{self.place}: {self.names[role]!r}")
         return value
 
     def nested(self, role: str) -> Any:
-        """The field, or the list or object that its text spells out in JSON or Python."""
+        """Returns the field of `role`, or the list or object that it spells in JSON or Python."""
         value = self.get(role)
         if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
             return value
@@ -99,11 +102,11 @@ class DataRow:
         return value
 
     def text_or_nested(self, role: str) -> Any:
-        """As `nested`, but outside a table a text stays one, whatever it spells."""
+        """Does as `nested` in a table. Elsewhere a text stays a text, whatever it spells."""
         return self.nested(role) if isinstance(self.fields, Cells) else self.get(role)
 
-    def as_label(self, role: str, value: Any) -> Label:
-        """A number, or a name without its outer spaces. Text that spells a number is one."""
+    def as_label(self, role: str, value: object) -> Label:
+        """Returns `value` as a number if it is or spells one, and else as a stripped name."""
         if isinstance(value, ClassName):
             return value
         if isinstance(value, str):
@@ -126,11 +129,13 @@ class DataRow:
         raise self.error(role, f"must be a name or a finite number, not {repr(value)[:40]}")
 
     def number(self, role: str) -> float:
+        """Returns the field of `role`, which must be or spell a number."""
         value = self.as_label(role, self[role])
         if isinstance(value, str):
             raise self.error(role, f"must be a number, not {value[:40]!r}")
         return value
 
     def identifier(self, role: str) -> str:
+        """Returns the field of `role`, a text or an integer, as a stripped text."""
         value = self[role]
         return str(value) if isinstance(value, int) else self.as_text(role, value).strip()

@@ -43,7 +43,7 @@ def passages(
     limit: int,
     stride: int,
 ) -> Iterator[Passage]:
-    """One for each (question, context). Errors call them by `names`."""
+    """Yields a passage for each (question, context) in `pairs`. Errors call them by `names`."""
     asked = tokenizer.encode_batch([text.strip() for text, _ in pairs], add_special_tokens=False)
     contexts = list(dict.fromkeys(context for _, context in pairs))
     located = dict(zip(contexts, tokenizer.locate(contexts), strict=True))
@@ -62,7 +62,7 @@ def passages(
 
 
 def answer_positions(question: "Question", passage: Passage) -> list[tuple[int, int]]:
-    """In each window, the first and last position of the first answer, if all of it is there."""
+    """Returns the first answer's first and last position in each window that has all of it."""
     absent = NO_ANSWER, NO_ANSWER
     if not question.answers:
         return [absent] * len(passage.windows)
@@ -81,7 +81,7 @@ def answer_positions(question: "Question", passage: Passage) -> list[tuple[int, 
 def ranked_spans(
     passage: Passage, scores: Sequence[np.ndarray], longest: int, may_be_absent: bool
 ) -> Iterator[Span]:
-    """Spans of at most `longest` tokens, by the sum of their ends' scores, the best first.
+    """Yields spans of at most `longest` tokens, by the sum of their ends' scores, best first.
 
     Args:
         passage: the context.
@@ -115,7 +115,7 @@ def ranked_spans(
 
 
 def best_answer(passage: Passage, logits: Sequence[np.ndarray], may_be_absent: bool) -> str:
-    """The answer that SQuAD's recipe gives: the span with the greatest sum of logits."""
+    """Returns the answer that SQuAD's recipe gives: the span with the greatest sum of `logits`."""
     spans = ranked_spans(passage, logits, LONGEST_ANSWER, may_be_absent)
     _, start, end = next(spans)
     return passage.context[start:end]

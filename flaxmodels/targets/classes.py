@@ -30,6 +30,7 @@ class Classes:
         self._takes_numbers = not any(name.isdigit() for name in self.names)
 
     def get(self, label: Label) -> int | None:
+        """Returns the class id of `label`, or None if the model lacks it."""
         if isinstance(label, float) and label.is_integer():
             label = int(label)
         found = self._ids.get(str(label), self._ids.get(str(label).casefold()))
@@ -39,6 +40,7 @@ class Classes:
         return found
 
     def find(self, label: Label, place: str) -> int:
+        """Returns the class id of `label`, or raises an error that names `place`."""
         if (found := self.get(label)) is None:
             raise UserError(
                 f"{place}: the label {label!r} is none of the model's {len(self.names)} "
@@ -48,11 +50,12 @@ class Classes:
 
 
 def problem_type(config: ModelConfig) -> str:
+    """Returns the problem that `config` names, or else the one that its labels imply."""
     return config.problem_type or (REGRESSION if config.num_labels == 1 else SINGLE)
 
 
 def class_targets(records: Sequence[Labelled], config: ModelConfig) -> np.ndarray:
-    """Class ids [records], or float32 [records, labels] for several labels or for regression."""
+    """Returns class ids [records], or floats [records, labels] for multi-label or regression."""
     problem, classes, count = problem_type(config), Classes(config), config.num_labels
     if problem == SINGLE:
         for record in records:
@@ -75,7 +78,7 @@ def class_targets(records: Sequence[Labelled], config: ModelConfig) -> np.ndarra
 def with_classes_of(
     records: Sequence[Labelled], config: ModelConfig, names: Sequence[str], asked: str | None
 ) -> ModelConfig:
-    """The config of a head for these records, under any `names` and problem type `asked` for."""
+    """Returns `config` with a head for `records`, under any `names` and problem type `asked`."""
     lists = [_listed(record) for record in records]
     labels = [label for each in lists for label in each]
     has_lists = any(isinstance(record.label, tuple) for record in records)
@@ -94,7 +97,7 @@ def with_classes_of(
 
 
 def with_labels(labels: Iterable[Label], config: ModelConfig, names: Sequence[str]) -> ModelConfig:
-    """The config with a class for each label, or with these `names`.
+    """Returns `config` with a class for each of `labels`, or with the classes `names`.
 
     A trained head that has all the labels keeps its classes and their order.
     """

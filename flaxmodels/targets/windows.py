@@ -24,23 +24,23 @@ class TextWindow(NamedTuple):
     owned: slice
 
     def position(self, token: int | np.ndarray) -> int | np.ndarray:
-        """Where the text's `token` is in the row."""
+        """Returns where the text's `token` is in the row."""
         return token - self.seen.start + self.lead
 
     def part(self, values: np.ndarray, tokens: slice) -> np.ndarray:
-        """Of values for the whole row, those of the text's `tokens`."""
+        """Returns, of `values` for the whole row, those of the text's `tokens`."""
         return values[self.position(tokens.start) : self.position(tokens.stop)]
 
 
 def resolved_stride(stride: int | None, limit: int) -> int:
-    """The tokens that neighbouring windows of `limit` share: by default a third, at most 128."""
+    """Returns the tokens that two windows share: `stride`, or a third of `limit` up to 128."""
     if stride is not None and not 0 <= stride < limit:
         raise UserError(f"The stride must be from 0 to {limit - 1}, not {stride}.")
     return min(limit // 3, _USUAL_STRIDE) if stride is None else stride
 
 
 def windows(ids: list[int], frame: Frame, limit: int, stride: int) -> list[TextWindow]:
-    """Rows of at most `limit` tokens that hold all of `ids`. An empty text has none."""
+    """Returns rows of at most `limit` tokens that hold all of `ids`. An empty text has none."""
     if (room := limit - frame.size) < 1:
         raise UserError(f"A length of {limit} tokens leaves no room for text.")
     spans = overlapping_spans(len(ids), room, stride if stride < room else room // 2)
@@ -53,6 +53,6 @@ def windows(ids: list[int], frame: Frame, limit: int, stride: int) -> list[TextW
 
 
 def stitched(parts: Sequence[TextWindow], values: Sequence[np.ndarray], width: int) -> np.ndarray:
-    """[tokens, width] for the whole text, from each window's [row, width]."""
+    """Joins each window's `values` [row, width] into [tokens, width] for the whole text."""
     owned = (part.part(own, part.owned) for part, own in zip(parts, values, strict=True))
     return np.concatenate([np.zeros((0, width), np.float32), *owned])

@@ -23,7 +23,7 @@ class Entity(NamedTuple):
 
 
 def entities(tags: Sequence[str]) -> list[Entity]:
-    """The runs that IOB, IOB2, IOBES or BILOU tags mark, read as leniently as conlleval does."""
+    """Returns the runs that IOB, IOB2, IOBES or BILOU `tags` mark, as conlleval reads them."""
     found: list[Entity] = []
     is_open = False
     for word, tag in enumerate(tags):
@@ -43,16 +43,17 @@ def entities(tags: Sequence[str]) -> list[Entity]:
 
 
 def first_tokens(tokens: LocatedTokens) -> tuple[np.ndarray, np.ndarray]:
-    """The words that have any token, and the first of each, which carries the word's tag."""
+    """Returns the words that have any of `tokens`, and each one's first, which has its tag."""
     return np.unique(np.asarray(tokens.words), return_index=True)
 
 
 def is_han(character: str) -> bool:
+    """Returns whether `character` is a Chinese character."""
     return unicodedata.name(character, "").startswith(("CJK UNIFIED", "CJK COMPATIBILITY IDEO"))
 
 
 def is_inside_word(text: str, place: int) -> bool:
-    """Whether the characters around `place` belong to one run of letters and digits.
+    """Returns whether the characters around `place` belong to one run of letters and digits.
 
     Scripts that write no spaces have no such runs: each of their characters is a word.
     """
@@ -60,7 +61,7 @@ def is_inside_word(text: str, place: int) -> bool:
 
 
 def trimmed(text: str, start: int, end: int) -> tuple[int, int]:
-    """A span without its outer white space."""
+    """Returns the span of `text` from `start` to `end`, without its outer white space."""
     part = text[start:end]
     start += len(part) - len(part.lstrip())
     return start, start + len(part.strip())

@@ -62,7 +62,7 @@ class Backend:
         split_special_tokens: bool,
         truncation: Truncation | None,
     ) -> list[Any]:
-        """One of the library's encodings for each input."""
+        """Returns one of the library's encodings for each of `inputs`."""
         if _COMPILES:
             return self.library.encode_batch(
                 inputs,

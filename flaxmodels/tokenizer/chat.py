@@ -21,7 +21,7 @@ MARK = "FLAXMODELSMARK"
 
 
 def chosen(own: str | list[dict[str, str]] | None, asked: str | None, has_tools: bool) -> str:
-    """The template to render. A tokenizer may have several, and `asked` may be the name of one."""
+    """Returns the template to render: `asked`, which may name one of `own`, or else `own`."""
     if isinstance(own, list):
         named = {entry.get("name"): entry.get("template") for entry in own}
         usual = "tool_use" if has_tools and "tool_use" in named else "default"
@@ -32,7 +32,7 @@ def chosen(own: str | list[dict[str, str]] | None, asked: str | None, has_tools:
 
 
 def conversations(given: Any) -> tuple[Sequence[Sequence[Message]], bool]:
-    """Lists of messages, and whether they came as a batch."""
+    """Returns `given` as lists of messages, and whether they came as a batch."""
     is_batch = _is_list_of(given, Sequence)
     chats = given if is_batch else [given]
     if not all(_is_list_of(each, Mapping) for each in chats):
@@ -43,7 +43,7 @@ def conversations(given: Any) -> tuple[Sequence[Sequence[Message]], bool]:
 def render(
     template: str, messages: Sequence[Message], variables: Mapping[str, Any], leave_open: bool
 ) -> str:
-    """The text of a chat. With `leave_open`, it ends where the last message's content does."""
+    """Returns the text of `messages`. With `leave_open`, it ends where the last content does."""
     if leave_open:
         *earlier, last = messages
         messages = [*earlier, {**last, "content": f"{last.get('content') or ''}{MARK}"}]
@@ -65,7 +65,7 @@ def render(
     return text.rpartition(MARK)[0] if leave_open else text
 
 
-def _is_list_of(value: Any, kind: Any) -> bool:
+def _is_list_of(value: object, kind: type) -> bool:
     return isinstance(value, Sequence) and bool(value) and all(isinstance(x, kind) for x in value)
 
 

@@ -21,6 +21,7 @@ class BatchEncoding(dict[str, Any]):
 
     @classmethod
     def of(cls, columns: EncodedFields, tensors: str | None, is_batch: bool) -> Self:
+        """Builds an encoding from `columns`, as lists or as the kind of `tensors` named."""
         kept = {name: rows for name, rows in columns.items() if _BLANKS.get(name, 0) is not None}
         if tensors:
             encoding = cls({name: _array(rows, tensors) for name, rows in kept.items()})
@@ -35,13 +36,13 @@ class BatchEncoding(dict[str, Any]):
         return self[name]
 
     def word_ids(self, batch_index: int = 0) -> list[int | None]:
-        """Each token's word, or None for a special token."""
+        """Returns each token's word in the row `batch_index`, or None for a special token."""
         if not hasattr(self, "_word_ids"):
             raise UserError("word_ids needs is_split_into_words=True.")
         return self._word_ids[batch_index]
 
     def sequence_ids(self, batch_index: int = 0) -> list[int | None]:
-        """Each token's text of a pair, 0 or 1, or None for a special token."""
+        """Returns each token's text of a pair, 0 or 1, or None for a special token."""
         if not hasattr(self, "_sequence_ids"):
             raise UserError("sequence_ids needs return_offsets_mapping=True.")
         return self._sequence_ids[batch_index]
@@ -50,7 +51,7 @@ class BatchEncoding(dict[str, Any]):
 def located_rows(
     inputs: Sequence[tuple[list[LocatedTokens], Frame]], cut: Truncation | None, stride: int | None
 ) -> EncodedFields:
-    """A row for each text or pair, or with a `stride` as many as hold all of its tokens."""
+    """Returns a row for each of `inputs`, or with a `stride` as many as hold all its tokens."""
     names = ["input_ids", "offset_mapping", "sequence_ids", *([] if stride is None else [_SAMPLE])]
     columns: EncodedFields = {name: [] for name in names}
     for sample, (texts, frame) in enumerate(inputs):
@@ -71,7 +72,7 @@ def located_rows(
 
 
 def padded(columns: EncodedFields, length: int, pad_id: int | None, side: str) -> EncodedFields:
-    """The columns and their `attention_mask`, with no row shorter than `length`."""
+    """Returns `columns` and their `attention_mask`, with no row shorter than `length`."""
     ids = columns["input_ids"]
     columns = {"input_ids": ids, "attention_mask": [[1] * len(row) for row in ids], **columns}
     blanks = {"input_ids": pad_id, "attention_mask": 0, **_BLANKS}

@@ -24,6 +24,8 @@ class LocatedTokens(NamedTuple):
 
 
 class Frame(NamedTuple):
+    """The special tokens that go before, between and after the texts of a row."""
+
     before: list[int]
     between: list[int]
     after: list[int]
@@ -33,20 +35,22 @@ class Frame(NamedTuple):
         return sum(map(len, self))
 
     def around(self, first: Sequence[int], second: Sequence[int] = ()) -> list[int]:
+        """Returns the ids of `first` and any `second` text, with the special tokens."""
         return [*self.before, *first, *self.between, *second, *self.after]
 
     def beside(self, blank: Any, first: Sequence[Any], second: Sequence[Any] = ()) -> list[Any]:
-        """Values for each token of `around`, with `blank` at the special ones."""
+        """Does as `around` for values of any kind, with `blank` at the special tokens."""
         return Frame(*([blank] * len(part) for part in self)).around(first, second)
 
     def room(self, limit: int) -> int:
+        """Returns how many tokens of text fit into a row of `limit` tokens."""
         if limit < self.size:
             raise UserError(f"max_length={limit} leaves no room for the special tokens.")
         return limit - self.size
 
 
 def kept_spans(lengths: Sequence[int], frame: Frame, cut: Truncation | None) -> list[slice]:
-    """What truncation leaves of a text, or of each of a pair, as tokenizers decides it."""
+    """Returns what the truncation `cut` leaves of texts of `lengths`, as tokenizers decides."""
     kept = list(lengths)
     if cut and sum(lengths) > (room := frame.room(cut.max_length)):
         if cut.strategy == "longest_first" and len(kept) == 2:

@@ -7,7 +7,7 @@ from flaxmodels.errors import UserError
 
 
 def texts_or_pairs(text: Any, text_pair: Any) -> list[Any]:
-    """Any of the forms that transformers takes, as a list of texts or of pairs."""
+    """Returns `text` and `text_pair`, in any of transformers' forms, as texts or pairs."""
     if isinstance(text, str | bytes) or not isinstance(text, Iterable):
         # As in transformers, an empty second text makes no pair here, though it does in a batch.
         return [text if text_pair in (None, "") else (text, text_pair)]
@@ -23,7 +23,7 @@ def texts_or_pairs(text: Any, text_pair: Any) -> list[Any]:
 
 
 def word_lists(text: Any, text_pair: Any) -> tuple[list[Any], bool]:
-    """Lists of words, or pairs of them, and whether they came as a batch."""
+    """Returns lists of words, or pairs of them, and whether `text` came as a batch."""
     if not isinstance(text, list | tuple):
         raise UserError("With is_split_into_words, a text is a list of words.")
     is_batch = bool(text) and not isinstance(text[0], str)
@@ -34,7 +34,7 @@ def word_lists(text: Any, text_pair: Any) -> tuple[list[Any], bool]:
     return texts_or_pairs(text, text_pair), is_batch
 
 
-def check_text(text: Any, name: str) -> None:
+def check_text(text: object, name: str) -> None:
     """Refuses what no tokenizer can encode. The message starts with `name`."""
     if not isinstance(text, str):
         raise UserError(f"{name} must be a string, not {type(text).__name__}.")

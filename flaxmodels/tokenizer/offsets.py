@@ -49,7 +49,7 @@ class Spellings:
             self._bytes[unknown] = b""
 
     def offsets(self, text: str, ids: Sequence[int]) -> np.ndarray:
-        """Each token's [start, end) in `text`. Tokens that share a character each span it."""
+        """Returns each token's [start, end) in `text`. Tokens that share a character span it."""
         if not ids:
             return np.zeros((0, 2), int)
         pieces = [self._bytes.get(number, b"") for number in ids]

@@ -14,7 +14,7 @@ _BYTE_LEVEL = {
 
 
 def portable(definition: str) -> str:
-    """The same tokenizer in file format 1.0. tokenizers 1.0 writes 2.0, which 0.23 cannot read."""
+    """Returns `definition` in file format 1.0. tokenizers 0.23 cannot read the later 2.0."""
     spec = json.loads(definition)
     if spec.get("version", "1.0") == "1.0":
         return definition
@@ -38,7 +38,7 @@ def portable(definition: str) -> str:
 
 
 def with_prefix_space(definition: str) -> tuple[str, dict[str, Any]]:
-    """The same tokenizer with a space before each text, and the settings that go with that."""
+    """Returns `definition` with a space before each text, and the settings that go with it."""
     spec = json.loads(portable(definition))
     settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
     if (spec.get("pre_tokenizer") or {}).get("type") == "ByteLevel":

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -54,6 +54,7 @@ class Tokenizer(Vocabulary):
 
     @classmethod
     def from_folder(cls, folder: Folder) -> Self:
+        """Reads the tokenizer's files from an open `folder`."""
         config = folder.read_json("special_tokens_map.json", {})
         config |= folder.read_json("tokenizer_config.json", {})
         if folder.has("chat_template.jinja"):
@@ -66,7 +67,7 @@ class Tokenizer(Vocabulary):
             raise UserError(f"{folder.label}: {error}") from error
 
     def files(self) -> dict[str, bytes]:
-        """The files from which transformers' AutoTokenizer loads this tokenizer, by name."""
+        """Returns the files from which transformers loads this tokenizer, by name."""
         return {
             "tokenizer.json": self.definition.encode(),
             "tokenizer_config.json": json_bytes(self.config),
@@ -170,12 +171,12 @@ class Tokenizer(Vocabulary):
         return BatchEncoding.of(columns, return_tensors, is_batch or return_overflowing_tokens)
 
     def tokenize(self, text: str, text_pair: str | None = None, **options: Any) -> list[str]:
-        """The tokens as the vocabulary spells them, by default without special ones."""
+        """Returns the tokens of `text` as strings, by default without the special ones."""
         ids = self.encode(text, text_pair, **{"add_special_tokens": False, **options})
         return self.convert_ids_to_tokens(ids)
 
     def encode(self, text: str, text_pair: str | None = None, **options: Any) -> Any:
-        """The `input_ids` of one text or pair, under the options of a call."""
+        """Returns the `input_ids` of one text or pair. `options` are those of a call."""
         check_text(text, "Text 1")
         return self(text, text_pair, **options).input_ids
 
@@ -188,7 +189,7 @@ class Tokenizer(Vocabulary):
         truncation: bool | str = False,
         max_length: int | None = None,
     ) -> list[list[int]]:
-        """The unpadded ids of each text or pair, encoded on all cores.
+        """Returns the unpadded ids of each text or pair, encoded on all cores.
 
         Args:
             inputs: strings, or (first, second) pairs of them.
@@ -214,7 +215,7 @@ class Tokenizer(Vocabulary):
         return rows
 
     def locate(self, texts: Sequence[str], **options: Any) -> list[LocatedTokens]:
-        """Each text's tokens with their offsets, which take in a token's leading space."""
+        """Returns the tokens of each of `texts`, with offsets that include a leading space."""
         rows = self.encode_batch(texts, add_special_tokens=False, **options)
         pairs = zip(texts, rows, strict=True)
         return [LocatedTokens(ids, self._spellings.offsets(text, ids)) for text, ids in pairs]
@@ -222,7 +223,7 @@ class Tokenizer(Vocabulary):
     def locate_words(
         self, sentences: Sequence[Sequence[str]], **options: Any
     ) -> list[LocatedTokens]:
-        """As `locate`, for texts that are split into words. Each word is encoded alone."""
+        """Does as `locate`, for `sentences` that are lists of words, each encoded alone."""
         for number, sentence in enumerate(sentences, 1):
             if isinstance(sentence, str) or not isinstance(sentence, Iterable):
                 raise UserError(f"Text {number} must be a list of words, not {sentence!r:.40}.")
@@ -239,11 +240,11 @@ class Tokenizer(Vocabulary):
         return [joined([known[word] for word in sentence]) for sentence in sentences]
 
     def frame(self, pair: bool = False) -> Frame:
-        """The special tokens that encoding puts around one text, or around a pair."""
+        """Returns the special tokens that encoding puts around one text, or around a `pair`."""
         return self._frames[pair]
 
     def truncated(self, text: TextOrPair, ids: list[int], max_length: int) -> list[int]:
-        """What truncation leaves of `ids`, the whole encoding of `text`."""
+        """Returns what truncation to `max_length` leaves of `ids`, the encoding of `text`."""
         if not isinstance(text, str):  # The ids do not tell where the first of a pair ends.
             return self.encode_batch([text], truncation=True, max_length=max_length)[0]
         frame = self.frame()
@@ -252,7 +253,7 @@ class Tokenizer(Vocabulary):
         return frame.around(body[kept])
 
     def with_prefix_space(self) -> Self:
-        """A tokenizer that encodes a word alone as it does after a space in running text."""
+        """Returns a tokenizer that encodes a word alone as it does after a space in a text."""
         apart, together = self.locate_words([["a", "a"]])[0].ids, self.locate(["a a"])[0].ids
         if apart == together:
             return self
@@ -328,7 +329,7 @@ class Tokenizer(Vocabulary):
         **options: Any,
     ) -> dict[str, list[Any]]:
         groups = [item if isinstance(item, tuple) else (item,) for item in inputs]
-        locate: Any = self.locate_words if in_words else self.locate
+        locate: Callable[..., list[LocatedTokens]] = self.locate_words if in_words else self.locate
         tokens = iter(locate([text for group in groups for text in group], **options))
         frames = [
             self.frame(pair) if add_special_tokens else Frame([], [], []) for pair in (False, True)

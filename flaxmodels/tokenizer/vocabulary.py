@@ -146,14 +146,16 @@ class Vocabulary:
         self.config["model_max_length"] = checked("model_max_length", limit, Size | None)
 
     def get_vocab(self) -> dict[str, int]:
+        """Returns the id of every token, added tokens included."""
         return self._backend.library.get_vocab()
 
     def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
-        """The id of a token, or a list of them; None for a token outside the vocabulary."""
+        """Returns the id of one token or of each of `tokens`; None for an unknown token."""
         lookup = self._backend.library.token_to_id
         return lookup(tokens) if isinstance(tokens, str) else [lookup(token) for token in tokens]
 
     def convert_ids_to_tokens(self, ids: Any) -> Any:
+        """Returns the token of one id or of each of `ids`, as the vocabulary spells it."""
         ids, lookup = np.asarray(ids).tolist(), self._backend.library.id_to_token
         return [lookup(i) for i in ids] if isinstance(ids, list) else lookup(ids)
 
@@ -163,7 +165,7 @@ class Vocabulary:
         skip_special_tokens: bool = False,
         clean_up_tokenization_spaces: bool | None = None,
     ) -> Any:
-        """The text of an id or a row of ids; for a batch of rows, a list of texts.
+        """Returns the text of one id or a row of `token_ids`, or a list of texts for a batch.
 
         `clean_up_tokenization_spaces` changes nothing, as in transformers for any BPE tokenizer.
         """
@@ -183,10 +185,11 @@ class Vocabulary:
         skip_special_tokens: bool = False,
         clean_up_tokenization_spaces: bool | None = None,
     ) -> list[str]:
+        """Returns the text of each row of `sequences`. The options are as in `decode`."""
         rows = sequences.tolist() if hasattr(sequences, "tolist") else sequences
         return [self.decode(row, skip_special_tokens) for row in rows]
 
-    def _check_known(self, name: str, token: Any) -> None:
+    def _check_known(self, name: str, token: str) -> None:
         check_text(token, f"The tokenizer's {name}")
         if self.convert_tokens_to_ids(token) is None:
             raise UserError(
