@@ -3,7 +3,7 @@
 import dataclasses
 import secrets
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import numpy as np
