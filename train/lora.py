@@ -23,13 +23,13 @@ from flaxmodels.errors import check_choice
 from flaxmodels.layers.linear import contract
 from flaxmodels.loading.accounting import flat_shapes, head_name
 from flaxmodels.models import Model, model_class
-from flaxmodels.ops.matmul import Operator, project
+from flaxmodels.ops.matmul import WrappedKernel, project
 from flaxmodels.train.objectives.base import AUXILIARY, Params
 
 LORA = "lora"
 
 
-class LowRank(Operator):
+class LowRank(WrappedKernel):
     """`base` + `down` `up`, never formed, so that the base needs no gradient."""
 
     base: jax.Array

@@ -28,7 +28,7 @@ def attention(
     dropout_rng: jax.Array | None = None,
     backend: str = "auto",
 ) -> jax.Array:
-    """Softmax attention, in memory that is linear in length.
+    """Computes softmax attention, in memory that is linear in length.
 
     Args:
         query: [batch, time, heads, head_dim].
@@ -70,7 +70,13 @@ def attention(
 
 
 def attention_weights(query: jax.Array, key: jax.Array, **options: Any) -> jax.Array:
-    """The float32 probabilities [batch, heads, time, key_time] under `attention`'s options."""
+    """Returns the float32 probabilities [batch, heads, time, key_time].
+
+    Args:
+        query: [batch, time, heads, head_dim].
+        key: [batch, key_time, kv_heads, head_dim].
+        **options: those of `attention`, but for `backend`.
+    """
     return reference.weights(query, key, checked_spec(query, key, **options))
 
 
@@ -88,7 +94,7 @@ def checked_spec(
     dropout_rate: float = 0.0,
     dropout_rng: jax.Array | None = None,
 ) -> Spec:
-    """`attention`'s options as the back ends take them."""
+    """Checks `attention`'s options, and returns them as the back ends take them."""
     _check_operands(query, key)
     if window is not None and not (isinstance(window, Sequence) and len(window) == 2):
         raise UserError(f"A window is a pair (left, right) or None, not {window!r}.")

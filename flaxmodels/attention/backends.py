@@ -27,7 +27,7 @@ NAMES = ("auto", "gpu", *PORTABLE, *KERNELS)
 
 
 def choose(backend: str, query: jax.Array, key: jax.Array, spec: Spec) -> str:
-    """The module that serves a call. "auto", "gpu" and "tpu" fall back to xla; others refuse."""
+    """Returns the back end for a call. "auto", "gpu" and "tpu" fall back to xla; others refuse."""
     if backend not in NAMES:
         raise UserError(f"Unknown attention back end {backend!r}. Choose from {', '.join(NAMES)}.")
     if backend in PORTABLE:
@@ -44,6 +44,7 @@ def choose(backend: str, query: jax.Array, key: jax.Array, spec: Spec) -> str:
 
 
 def refusal(kernel: str, query: jax.Array, key: jax.Array, spec: Spec) -> str | None:
+    """Returns why `kernel` cannot serve this call, or None if it can."""
     return _module(kernel).unsupported(query, key, spec)
 
 

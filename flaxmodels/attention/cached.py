@@ -33,7 +33,7 @@ def attend_to_stack(
     filled: jax.Array,
     **options: Any,
 ) -> jax.Array:
-    """`attention` of `query` [b, 1, heads, h] to the first `filled` slots of one layer.
+    """Attends `query` [b, 1, heads, h] to the first `filled` slots of one layer.
 
     `keys` and `values` are [layers, b, k, s, h], in `query`'s dtype or as its bits.
     """
@@ -74,4 +74,4 @@ def attend_to_stack(
         softmax = add_chunk(0, softmax)
     else:
         softmax = jax.lax.fori_loop(0, -(-filled // size), add_chunk, softmax)
-    return (softmax.mixed * softmax.share).reshape(query.shape).astype(query.dtype)
+    return (softmax.output * softmax.inverse_sum).reshape(query.shape).astype(query.dtype)

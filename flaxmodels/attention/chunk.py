@@ -36,9 +36,9 @@ class Chunk(NamedTuple):
             capped = jnp.tanh(scores / spec.soft_cap)
             scores, slope = spec.soft_cap * capped, 1 - capped * capped
         if rngs is not None:
-            share = 1 - spec.dropout_rate
-            draw = functools.partial(jax.random.bernoulli, p=share, shape=scores.shape[3:])
-            kept = _for_each_head(draw)(rngs) / jnp.float32(share)
+            keep_rate = 1 - spec.dropout_rate
+            draw = functools.partial(jax.random.bernoulli, p=keep_rate, shape=scores.shape[3:])
+            kept = _for_each_head(draw)(rngs) / jnp.float32(keep_rate)
         return cls(query, jnp.where(mask[:, None, None], scores, HIDDEN), slope * spec.scale, kept)
 
     def mix(self, value: jax.Array, weights: jax.Array) -> jax.Array:
@@ -55,11 +55,11 @@ class Chunk(NamedTuple):
         """Returns the chunk's terms in the gradients of the queries, the keys and the values.
 
         `key` is bksh. `value`, and the gradients of keys and values, are bkhs. The `statistics` are
-        each query's peak score, its softmax's `share`, and its output times `d_output`.
+        each query's highest score, its softmax's `inverse_sum`, and its output times `d_output`.
         """
-        peak, share, mean = statistics
+        row_max, inverse_sum, mean = statistics
         einsum = functools.partial(_einsum, self.query.dtype)
-        weights = jnp.exp(self.scores - peak) * share
+        weights = jnp.exp(self.scores - row_max) * inverse_sum
         d_weights = einsum("bkgth,bkhs->bkgts", d_output, value) * self.kept
         d_product = weights * (d_weights - mean) * self.slope
         return (

@@ -86,11 +86,11 @@ class Lanes:
         self.query = self._tiled(pad_to_multiple(query, tiling.queries))
 
     def forward(self, value: jax.Array) -> Sequence[jax.Array]:
-        """Returns the output, and each query's peak score and `share`."""
+        """Returns the output, and each query's highest score and `inverse_sum`."""
 
         def results(softmax: RunningSoftmax) -> Sequence[jax.Array]:
-            output = (softmax.mixed * softmax.share).astype(self.query.dtype)
-            return output, softmax.peak, softmax.share
+            output = (softmax.output * softmax.inverse_sum).astype(self.query.dtype)
+            return output, softmax.row_max, softmax.inverse_sum
 
         def finish(pairs: Pairs, chunk: Chunk, state: Any) -> Any:
             softmax = RunningSoftmax.start(chunk.query.shape)
@@ -98,22 +98,22 @@ class Lanes:
             return tuple(x.at[pairs.tile].set(part) for x, part in zip(state, parts, strict=True))
 
         def add(pairs: Pairs, chunk: Chunk, softmax: RunningSoftmax) -> RunningSoftmax:
-            # Several lanes may serve one tile, so they first agree on its new peak.
-            peaks = softmax.peak.at[pairs.tile].max(chunk.scores.max(-1, keepdims=True))
-            peak = _take(peaks, pairs.tile)
-            weights = jnp.exp(chunk.scores - peak)
-            fade = jnp.exp(_take(softmax.peak, pairs.tile) - peak)
+            # Several lanes may serve one tile, so they first agree on its new maximum.
+            maxima = softmax.row_max.at[pairs.tile].max(chunk.scores.max(-1, keepdims=True))
+            row_max = _take(maxima, pairs.tile)
+            weights = jnp.exp(chunk.scores - row_max)
+            rescale = jnp.exp(_take(softmax.row_max, pairs.tile) - row_max)
             # A tile's first lane fades its old sums, and the others aim beyond the last tile.
-            beyond = len(peaks) + 1 + jnp.arange(len(peak))
+            beyond = len(maxima) + 1 + jnp.arange(len(row_max))
             once = jnp.where(jnp.diff(pairs.tile, prepend=-1) > 0, pairs.tile, beyond)
 
             def added(sums: jax.Array, part: jax.Array) -> jax.Array:
-                faded = sums.at[once].multiply(fade, unique_indices=True)
-                return faded.at[pairs.tile].add(part)
+                rescaled = sums.at[once].multiply(rescale, unique_indices=True)
+                return rescaled.at[pairs.tile].add(part)
 
-            mixed = added(softmax.mixed, chunk.mix(self._read_keys(value, pairs), weights))
+            output = added(softmax.output, chunk.mix(self._read_keys(value, pairs), weights))
             return RunningSoftmax(
-                mixed, added(softmax.total, weights.sum(-1, keepdims=True)), peaks
+                output, added(softmax.total, weights.sum(-1, keepdims=True)), maxima
             )
 
         empty = RunningSoftmax.start(self.query.shape)

@@ -7,7 +7,7 @@ from flaxmodels.ops.mask import Spec, visible
 
 
 def weights(query: jax.Array, key: jax.Array, spec: Spec) -> jax.Array:
-    """The float32 probabilities [batch, heads, queries, keys], after dropout."""
+    """Returns the float32 probabilities [batch, heads, queries, keys], after dropout."""
     key = _repeat_heads(key, query.shape[2])
     scores = jnp.einsum("btnh,bsnh->bnts", query.astype(jnp.float32), key, precision="highest")
     scores *= spec.scale
@@ -24,6 +24,7 @@ def weights(query: jax.Array, key: jax.Array, spec: Spec) -> jax.Array:
 
 
 def attend(query: jax.Array, key: jax.Array, value: jax.Array, spec: Spec) -> jax.Array:
+    """Returns attention's output, in the dtype of `query`."""
     value = _repeat_heads(value, query.shape[2])
     output = jnp.einsum("bnts,bsnh->btnh", weights(query, key, spec), value, precision="highest")
     return output.astype(query.dtype)

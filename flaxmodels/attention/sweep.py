@@ -29,14 +29,14 @@ class Sweep:
         self.starts, self.stops = key_ranges(self.queries, self.keys, spec, tiling)
 
     def forward(self, value: jax.Array) -> Sequence[jax.Array]:
-        """Returns the output, and each query's peak score and `share`."""
+        """Returns the output, and each query's highest score and `inverse_sum`."""
 
         def attend_tile(tile: _Tile, results: Any) -> Any:
             def add_chunk(chunk: Chunk, start: jax.Array, softmax: RunningSoftmax) -> Any:
                 return chunk.added_to(softmax, tile.read(value, start))
 
             softmax = tile.over_chunks(add_chunk, RunningSoftmax.start(tile.query.shape))
-            parts = softmax.mixed * softmax.share, softmax.peak, softmax.share
+            parts = softmax.output * softmax.inverse_sum, softmax.row_max, softmax.inverse_sum
             return tuple(map(tile.write, results, parts))
 
         per_query = jnp.zeros((*self.query.shape[:-1], 1), jnp.float32)

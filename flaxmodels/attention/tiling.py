@@ -142,7 +142,7 @@ def key_ranges(
 
 
 def _even_block(length: int, largest: int) -> int:
-    """The size, a multiple of 8, at which the fewest blocks cover `length` with least to spare."""
+    """Returns the least multiple of 8 at which the fewest blocks cover `length`."""
     blocks = math.ceil(length / largest)
     return length if blocks == 1 else 8 * math.ceil(length / blocks / 8)
 

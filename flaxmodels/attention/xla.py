@@ -65,15 +65,17 @@ def _forward(
     tiling: Tiling, query: jax.Array, key: jax.Array, value: jax.Array, spec: Spec
 ) -> tuple[jax.Array, Any]:
     results = _loops(tiling, query, key, spec).forward(value)
-    output, peak, share = (checkpoint_name(x[:, : query.shape[1]], RESIDUALS) for x in results)
-    return output, ((query, key, value, spec), output, peak, share)
+    output, row_max, inverse_sum = (
+        checkpoint_name(x[:, : query.shape[1]], RESIDUALS) for x in results
+    )
+    return output, ((query, key, value, spec), output, row_max, inverse_sum)
 
 
 def _backward(tiling: Tiling, residuals: Any, d_output: jax.Array) -> Any:
-    (query, key, value, spec), output, peak, share = residuals
+    (query, key, value, spec), output, row_max, inverse_sum = residuals
     # Softmax subtracts from each probability's gradient their mean, which is output · d_output.
     mean = jnp.sum(output.astype(jnp.float32) * d_output, axis=-1, keepdims=True)
-    per_query = [pad_to_multiple(x, tiling.queries) for x in (d_output, peak, share, mean)]
+    per_query = [pad_to_multiple(x, tiling.queries) for x in (d_output, row_max, inverse_sum, mean)]
     gradients = _loops(tiling, query, key, spec).backward(value, per_query)
     d_query, d_key, d_value = (x.astype(query.dtype) for x in gradients)
     return d_query[:, : query.shape[1]], d_key, d_value, None

@@ -68,7 +68,7 @@ class Check:
 
 
 def environment() -> dict[str, Any]:
-    """This host's devices, and the versions of what drives them."""
+    """Returns this host's devices, and the versions of what drives them."""
     versions = {"python": platform.python_version()}
     for name in _PACKAGES:
         for installed in metadata.distributions(name=name):

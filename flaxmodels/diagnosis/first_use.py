@@ -24,7 +24,7 @@ from flaxmodels.layers.rope import Rotation, apply_rope, rotate
 from flaxmodels.ops import compiler, trials
 from flaxmodels.ops.cudnn.samples import SAMPLES, Sample
 from flaxmodels.ops.device import target_device
-from flaxmodels.ops.norm import Normalisation
+from flaxmodels.ops.norm import Normalization
 
 # Of each vector's error, over its own length plus the usual one. Rounding makes up to a fifth of
 # this. An error over a whole array would hide a fault in a single tile.
@@ -143,13 +143,13 @@ def _fused_cases(rows: int, length: int, width: int) -> Iterator[Case]:
     def with_weights(*shapes: tuple[int, ...]) -> list[np.ndarray]:
         return [*_drawn(jnp.bfloat16, shape), *_drawn(jnp.bfloat16, *shapes, scale=width**-0.5)]
 
-    for centred in (False, True):
-        normalise = Normalisation(1e-6, centred)
+    for centered in (False, True):
+        normalize = Normalization(1e-6, centered)
         x, scale = _drawn(jnp.float32, shape, (width,))
         yield Case(
-            "layer norm" if centred else "RMS norm",
-            functools.partial(layers.norm, normalise),
-            lambda x, scale, normalise=normalise: normalise(x, scale)[0],
+            "layer norm" if centered else "RMS norm",
+            functools.partial(layers.norm, normalize),
+            lambda x, scale, normalize=normalize: normalize(x, scale)[0],
             [x + 1, scale],
         )
     for head_dim, table_rows in ((128, 1), (64, rows)):

@@ -58,7 +58,7 @@ class Trial:
 
     @property
     def is_fault(self) -> bool:
-        """Whether it gave wrong results, or is the default and did not run."""
+        """Returns whether the trial gave wrong results, or is the default and did not run."""
         ran = self.measurement.milliseconds is not None
         return self.measurement.status == "failed" and (ran or self.is_default)
 

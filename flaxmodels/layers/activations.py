@@ -41,5 +41,5 @@ _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 
 def activate(name: str, x: jax.Array) -> jax.Array:
-    """The named activation of `x`, in float32."""
+    """Returns the named activation of `x`, in float32."""
     return _ACTIVATIONS[name](x.astype(jnp.float32))

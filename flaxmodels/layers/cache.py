@@ -64,7 +64,15 @@ class KVCache:
     def empty(
         cls, config: ModelConfig, dtype: DTypeLike, batch: int, capacity: int, spare: int = 0
     ) -> Self:
-        """Room for `capacity` tokens a row. Local layers keep `spare` more than their window."""
+        """Returns a cache that holds no tokens yet.
+
+        Args:
+            config: the model's.
+            dtype: the model's.
+            batch: the number of rows.
+            capacity: the most real tokens in a row.
+            spare: how many tokens a local layer keeps beyond its window.
+        """
         if not config.is_causal:
             raise UserError("This model's tokens see later ones, so it cannot use a cache.")
         if capacity < 1:
@@ -85,11 +93,11 @@ class KVCache:
         return cls(stores, columns, lengths, next_column, capacity, jnp.dtype(dtype).name)
 
     def get_seq_length(self) -> int:
-        """How many columns have been cached, as transformers' caches say it."""
+        """Returns how many columns have been cached, as transformers' caches say it."""
         return int(self.next_column.max())
 
     def rewound(self, config: ModelConfig, length: int) -> Self | None:
-        """An unpadded row's cache as it was at `length`; None if a local layer has forgotten it."""
+        """Returns an unpadded row's cache as it was at `length`, or None if that is forgotten."""
         columns = {}
         for kind, held in jax.device_get(self.columns).items():
             reach = config.window(kind)[0]
@@ -143,7 +151,7 @@ class Access:
     layer: jax.Array | int = 0
 
     def written(self, key: jax.Array, value: jax.Array) -> KeysAndValues:
-        """The store with this layer's new keys and values [batch, time, kv_heads, head_dim]."""
+        """Returns the store with the new keys and values [batch, time, kv_heads, head_dim]."""
         layer = jnp.broadcast_to(self.layer, self.slots.shape).astype(jnp.int32)
         places = jnp.stack([layer, self.slots], axis=-1)
 
@@ -157,7 +165,7 @@ class Access:
     def with_past(
         self, key: jax.Array, value: jax.Array
     ) -> tuple[jax.Array, jax.Array, dict[str, Any]]:
-        """The cached keys and values followed by the new ones, and `attention`'s options for it."""
+        """Returns the cached keys and values before the new ones, and `attention`'s options."""
         if self.before is None:
             return key, value, {}
         key, value = (
@@ -173,7 +181,7 @@ class Access:
         return key, value, tokens
 
     def attend_in_place(self, query: jax.Array, store: KeysAndValues, **options: Any) -> jax.Array:
-        """For one token a row, which `store` holds already."""
+        """Attends one token a row, which `store` holds already, to the whole cache."""
         tokens = {
             "segment_ids": self.real,
             "key_segment_ids": self.after != EMPTY,
@@ -184,6 +192,7 @@ class Access:
 
 
 def check_cache(cache: object, config: ModelConfig, dtype: DTypeLike, batch: int) -> None:
+    """Refuses a `cache` that is not one for this model and this many rows."""
     if not isinstance(cache, KVCache):
         raise UserError(f"past_key_values must be a KVCache, not {type(cache).__name__}.")
     if len(cache.lengths) != batch:
@@ -196,7 +205,7 @@ def check_cache(cache: object, config: ModelConfig, dtype: DTypeLike, batch: int
 
 
 def bucket_capacity(tokens: int) -> int:
-    """One of a few capacities, since each is a compilation: fewest where memory matters least."""
+    """Rounds `tokens` up to one of a few capacities, since each one is a compilation."""
     return max(bucket_length(tokens), min(power_of_two(tokens), 2048), 256)
 
 
@@ -208,7 +217,7 @@ def with_room(
     tokens: int,
     spare: int = 0,
 ) -> KVCache:
-    """`cache` if its rows can hold `tokens`, or else a larger copy, or a new one for None."""
+    """Returns `cache` if its rows can hold `tokens`, or else a larger copy or a new cache."""
     if cache is not None and tokens <= cache.capacity:
         return cache
     return _enlarged(cache, config, dtype, batch, bucket_capacity(tokens), spare)

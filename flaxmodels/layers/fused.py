@@ -15,18 +15,18 @@ from flaxmodels.layers.context import Context
 from flaxmodels.layers.linear import Dense
 from flaxmodels.layers.rope import rotate
 from flaxmodels.ops import hopper
-from flaxmodels.ops.norm import Normalisation
+from flaxmodels.ops.norm import Normalization
 from flaxmodels.ops.per_device import mesh_of, splitting_axes, varying_like
 from flaxmodels.ops.trust import is_trusted
 from flaxmodels.sharding import RULES
 
 
 def norm(
-    module: nn.Module, normalise: Normalisation, x: jax.Array, scale: jax.Array, context: Context
+    module: nn.Module, normalize: Normalization, x: jax.Array, scale: jax.Array, context: Context
 ) -> jax.Array | None:
     """Returns the scaled norm of the float32 residual stream `x`, in bfloat16."""
     if (ops := _kernels(module, x, context)) and ops.norm_fits(x) and _is_allowed(x, context):
-        return ops.norm(normalise, x, varying_like(scale, x))
+        return ops.norm(normalize, x, varying_like(scale, x))
     return None
 
 
@@ -54,7 +54,7 @@ def gated_mlp(
 
 
 def _kernels(module: nn.Module, x: jax.Array, context: Context) -> ModuleType | None:
-    """The kernels need a Hopper GPU, weights that exist, and a mesh that splits only the batch."""
+    """Returns the kernels on a Hopper GPU, if the weights exist and only the batch is split."""
     if (
         context.backend not in ("auto", "gpu", "hopper")
         or module.dtype != jnp.dtype(jnp.bfloat16)
@@ -76,7 +76,7 @@ def _is_allowed(x: jax.Array, context: Context) -> bool:
 
 def _weights(*projections: Dense) -> list[jax.Array]:
     """Returns the projections' kernels, or none if any has a bias, LoRA or quantization."""
-    if any(dense.use_bias or dense.has_operator() for dense in projections):
+    if any(dense.use_bias or dense.is_wrapped() for dense in projections):
         return []
     return [dense.get_variable("params", "kernel") for dense in projections]
 

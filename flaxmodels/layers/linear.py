@@ -11,7 +11,7 @@ from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
 from flaxmodels.errors import UserError
-from flaxmodels.ops.matmul import Operator, matmul, project
+from flaxmodels.ops.matmul import WrappedKernel, matmul, project
 from flaxmodels.sharding import constrain
 
 
@@ -22,7 +22,7 @@ def contract(
     dtype: DTypeLike,
     output_dtype: DTypeLike,
 ) -> jax.Array:
-    """`tensordot` of operands rounded to `dtype`; float32 means float32 on every platform."""
+    """Returns the `tensordot` over `axes` of operands that are rounded to `dtype`."""
     return matmul(functools.partial(jnp.tensordot, axes=axes), x, weights, dtype, output_dtype)
 
 
@@ -36,9 +36,9 @@ def residual_dtype(dtype: DTypeLike) -> DTypeLike:
 
 
 def _matrix(module: nn.Module, name: str, init: Callable[..., jax.Array], shape: tuple) -> Any:
-    """The parameter `name`, which may be an `Operator`, whose leaves linen cannot check."""
+    """Returns the parameter `name`. Linen cannot check the leaves of a `WrappedKernel`."""
     stored: Any = module.get_variable("params", name)
-    if not isinstance(stored, Operator):
+    if not isinstance(stored, WrappedKernel):
         return module.param(name, init, shape)
     if stored.shape != shape:
         raise UserError(f"{'/'.join(module.path)}/{name} must be {shape}, not {stored.shape}.")
@@ -66,9 +66,9 @@ class Dense(nn.Module):
             y += self.param("bias", nn.initializers.zeros, self.features).astype(y.dtype)
         return y
 
-    def has_operator(self) -> bool:
-        """Whether the kernel is no plain array."""
-        return isinstance(self.get_variable("params", "kernel"), Operator)
+    def is_wrapped(self) -> bool:
+        """Returns whether the kernel is quantized or has LoRA."""
+        return isinstance(self.get_variable("params", "kernel"), WrappedKernel)
 
 
 class Embed(nn.Module):
@@ -97,7 +97,7 @@ class Embed(nn.Module):
         return rows if self.scale is None else rows.astype(jnp.float32) * self.scale
 
     def _rows(self, ids: jax.Array) -> jax.Array:
-        if isinstance(self.embedding, Operator):
+        if isinstance(self.embedding, WrappedKernel):
             return self.embedding.look_up(ids)
         # A traced id cannot raise, so one outside the vocabulary gives NaN and not another token.
         rows = jnp.asarray(self.embedding).at[ids].get(mode="fill", wrap_negative_indices=False)
@@ -116,7 +116,7 @@ class Unembed(nn.Module):
     use_bias: bool = False
 
     @nn.compact
-    def __call__(self, x: jax.Array, tied: jax.Array | Operator | None) -> jax.Array:
+    def __call__(self, x: jax.Array, tied: jax.Array | WrappedKernel | None) -> jax.Array:
         table = tied
         if table is None:
             table = _matrix(self, "embedding", self.embedding_init, (self.vocab_size, x.shape[-1]))

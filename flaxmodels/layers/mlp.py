@@ -16,7 +16,7 @@ from flaxmodels.sharding import constrain
 
 
 class GatedMLP(nn.Module):
-    """down(activation(gate(x)) * up(x)), on [batch, time, hidden]."""
+    """Computes down(activation(gate(x)) * up(x)), on [batch, time, hidden]."""
 
     config: ModelConfig
     dtype: DTypeLike

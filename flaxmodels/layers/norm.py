@@ -9,11 +9,11 @@ from jax.typing import DTypeLike
 
 from flaxmodels.layers import fused
 from flaxmodels.layers.context import Context
-from flaxmodels.ops.norm import Normalisation, norm_to_bfloat16
+from flaxmodels.ops.norm import Normalization, norm_to_bfloat16
 
 
 class Norm(nn.Module):
-    """Normalises the last axis. `centred` makes it a layer norm, and otherwise it is RMS norm.
+    """Normalizes the last axis. `centered` makes it a layer norm, and otherwise it is RMS norm.
 
     The result is multiplied by `scale_offset + scale`. Gemma stores its scales less 1. A norm of
     the residual stream is given the layer's `context`, which lets it use a kernel.
@@ -21,25 +21,25 @@ class Norm(nn.Module):
 
     epsilon: float
     dtype: DTypeLike
-    centred: bool = False
+    centered: bool = False
     use_bias: bool = False
     scale_offset: float = 0.0
 
     @nn.compact
     def __call__(self, x: jax.Array, context: Context | None = None) -> jax.Array:
-        normalise = Normalisation(self.epsilon, self.centred)
+        normalize = Normalization(self.epsilon, self.centered)
         scale = self.param("scale", nn.initializers.constant(1 - self.scale_offset), x.shape[-1:])
         scale = scale.astype(jnp.float32) + self.scale_offset
         bias = self.param("bias", nn.initializers.zeros, x.shape[-1:]) if self.use_bias else None
 
         if x.dtype == jnp.float32 and jnp.dtype(self.dtype) == jnp.bfloat16 and bias is None:
-            normed = fused.norm(self, normalise, x, scale, context) if context else None
-            return norm_to_bfloat16(normalise, x, scale) if normed is None else normed
+            normed = fused.norm(self, normalize, x, scale, context) if context else None
+            return norm_to_bfloat16(normalize, x, scale) if normed is None else normed
 
         # Only `x` is kept for the backward pass: the rest is cheaper to redo than to store.
         @functools.partial(jax.checkpoint, prevent_cse=False)
         def norm(x: jax.Array) -> jax.Array:
-            y, _ = normalise(x.astype(jnp.float32), scale)
+            y, _ = normalize(x.astype(jnp.float32), scale)
             return (y if bias is None else y + bias).astype(self.dtype)
 
         return norm(x)

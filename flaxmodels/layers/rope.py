@@ -32,7 +32,7 @@ def rotation(
     positions: jax.Array,
     text_lengths: Callable[[], jax.Array],
 ) -> Rotation:
-    """The tables for `positions` [batch or 1, time] under one layer type's `rope_parameters`.
+    """Returns the tables for `positions` [batch or 1, time] under a layer type's `rope`.
 
     `text_lengths()` gives the length of each token's text, which dynamic and longrope go by.
     """

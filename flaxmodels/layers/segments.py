@@ -1,4 +1,4 @@
-"""The texts in a row: their numbers, positions and lengths, and a pooled vector for each.
+"""The texts in a row: their ids, positions and lengths, and a pooled vector for each.
 
 In `segment_ids` [batch, time], 0 is padding and a text is a run of one other id, which padding may
 interrupt. A row without `segment_ids` is one text.
@@ -18,35 +18,38 @@ from flaxmodels.errors import UserError
 def number_segments(
     attention_mask: ArrayLike | None, segment_ids: ArrayLike | None
 ) -> jax.Array | None:
-    """Each token's text, counted from 1 in each row, or 0 for padding; None if all is one text."""
+    """Returns each token's text, counted from 1 in each row, with 0 for padding.
+
+    With neither a mask nor segment ids, each row is one text, and the result is None.
+    """
     real = None if attention_mask is None else (jnp.asarray(attention_mask) != 0).astype(jnp.int32)
     if segment_ids is None:
         return real
     ids = jnp.asarray(segment_ids)
-    numbers = jnp.cumsum(_starts(ids), axis=1, dtype=jnp.int32) * (ids != PADDING)
-    return numbers if real is None else numbers * real
+    segments = jnp.cumsum(_starts(ids), axis=1, dtype=jnp.int32) * (ids != PADDING)
+    return segments if real is None else segments * real
 
 
 def count_segments(segment_ids: ArrayLike) -> int:
-    """The most texts in any row, on the host: the `num_segments` that pooling needs."""
+    """Returns the most texts in any row, on the host. Pooling needs it as `num_segments`."""
     rows = (row[row != PADDING] for row in np.asarray(segment_ids))
     return max(int(np.count_nonzero(np.diff(row))) + 1 for row in rows)
 
 
 def segment_positions(segment_ids: ArrayLike) -> jax.Array:
-    """Each token's distance from the start of its text."""
+    """Returns each token's distance from the start of its text."""
     ids = jnp.asarray(segment_ids)
     index = jnp.arange(ids.shape[1])
     return index - jax.lax.cummax(jnp.where(_starts(ids), index, 0), axis=1)
 
 
-def segment_lengths(positions: jax.Array, numbers: jax.Array) -> jax.Array:
-    """For each token, one more than the last position of its text."""
+def segment_lengths(positions: jax.Array, segments: jax.Array) -> jax.Array:
+    """Returns for each token, one more than the last position of its text."""
 
-    def row(positions: jax.Array, numbers: jax.Array) -> jax.Array:
-        return jax.ops.segment_max(positions, numbers, len(numbers) + 1)[numbers] + 1
+    def row(positions: jax.Array, segments: jax.Array) -> jax.Array:
+        return jax.ops.segment_max(positions, segments, len(segments) + 1)[segments] + 1
 
-    return jax.vmap(row)(jnp.broadcast_to(positions, numbers.shape), numbers)
+    return jax.vmap(row)(jnp.broadcast_to(positions, segments.shape), segments)
 
 
 def pool(
@@ -56,16 +59,23 @@ def pool(
     segment_ids: ArrayLike | None = None,
     num_segments: int | None = None,
 ) -> jax.Array:
-    """One float32 vector for each text in `hidden` [batch, time, width], from its real tokens.
+    """Returns one float32 vector for each text, from its real tokens.
+
+    Args:
+        hidden: [batch, time, width].
+        mode: the first token, the mean, the last token, or each channel's maximum.
+        attention_mask: [batch, time], 0 at padding.
+        segment_ids: [batch, time], for rows of several texts.
+        num_segments: the most texts in a row. Outside jit it defaults to the fullest row's.
 
     Returns:
         [batch, width], or with `segment_ids` [batch, num_segments, width]: a row's texts in their
-        order, then zeros. `num_segments` is static; outside jit it defaults to the fullest row's.
+        order, then zeros.
     """
     hidden = jnp.asarray(hidden)
-    numbers = number_segments(attention_mask, segment_ids)
-    if numbers is None:
-        numbers = jnp.ones(hidden.shape[:2], jnp.int32)
+    segments = number_segments(attention_mask, segment_ids)
+    if segments is None:
+        segments = jnp.ones(hidden.shape[:2], jnp.int32)
     slots = 1 if segment_ids is None else _slots(segment_ids, num_segments)
     index = jnp.arange(hidden.shape[1])
 
@@ -88,7 +98,7 @@ def pool(
                 raise UserError(f"Pooling is cls, mean, last or max, not {mode!r}.")
         return jnp.where(sizes > 0, pooled.astype(jnp.float32), 0)
 
-    pooled = jax.vmap(row)(hidden, numbers - 1)
+    pooled = jax.vmap(row)(hidden, segments - 1)
     return pooled[:, 0] if segment_ids is None else pooled
 
 
@@ -106,7 +116,7 @@ def _slots(segment_ids: ArrayLike, num_segments: int | None) -> int:
 
 
 def _starts(ids: jax.Array) -> jax.Array:
-    """Whether each token is real, and its id differs from that of the last real token."""
+    """Returns whether each token is real, and its id differs from that of the last real token."""
     real = ids != PADDING
     last_real = jax.lax.cummax(jnp.where(real, jnp.arange(ids.shape[1]), 0), axis=1)
     last_id = jnp.take_along_axis(ids, last_real, axis=1)

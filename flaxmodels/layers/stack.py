@@ -2,7 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -46,7 +47,7 @@ class StackAux(NamedTuple):
 
     inputs: tuple[jax.Array, ...] = ()
     probabilities: tuple[jax.Array, ...] = ()
-    caches: dict[str, KeysAndValues] | None = None  # By layer type.
+    caches: Mapping[str, KeysAndValues] = MappingProxyType({})  # By layer type.
 
     def after(self, x: jax.Array, aux: Aux) -> "StackAux":
         """Puts in front a layer outside the stack, which took `x` and reported `aux`."""
@@ -135,7 +136,7 @@ class Pattern(NamedTuple):
 
 
 def find_pattern(layer_types: Sequence[str]) -> Pattern:
-    """The repetition that leaves the fewest layers to compile."""
+    """Returns the repetition that leaves the fewest layers to compile."""
     depth = len(layer_types)
     best = Pattern(0, depth, 1)
     for period, start in itertools.product(range(1, depth // 2 + 1), range(depth)):
@@ -155,7 +156,7 @@ def scan_layers(
     layer_types: Sequence[str],
     unroll: bool = False,
 ) -> tuple[Any, Any]:
-    """Like `lax.scan` over the layers, but `step(layer_type, carry, input)` knows its type."""
+    """Scans like `lax.scan`, but `step(layer_type, carry, input)` knows each layer's type."""
     start, period, repeats = find_pattern(layer_types)
     stop = start + period * repeats
 

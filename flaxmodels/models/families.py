@@ -39,17 +39,17 @@ def register_family(
 
 
 def head_of(class_name: str) -> str | None:
-    """The head of a class, or of an entry of a config's `architectures`; None if we lack it."""
+    """Returns the head that a class's name stands for, or None if we lack it."""
     return next((head for head, ending in HEADS.items() if class_name.endswith(ending)), None)
 
 
 def family_heads(config: ModelConfig) -> dict[str, type[Model]]:
-    """The heads that the config's family has, each with its class."""
+    """Returns the heads that the config's family has, each with its class."""
     return dict(_CLASSES[config.model_type])
 
 
 def model_class(config: ModelConfig, head: str) -> type[Model]:
-    """The class of the config's family that has the named head."""
+    """Returns the class of the config's family that has the named head."""
     classes = family_heads(config)
     if head not in classes:
         raise UserError(

@@ -19,7 +19,7 @@ from flaxmodels.models.transformer import Model
 
 
 class TaskModel(Model):
-    """Is a transformer with a head. Each half also runs alone, by `apply(..., method=NAME)`."""
+    """A transformer with a head. Each half also runs alone, by `apply(..., method=NAME)`."""
 
     def encode(self, *args: Any, **inputs: Any) -> BaseModelOutput:
         """Returns the transformer's output, without the head."""

@@ -23,7 +23,7 @@ _TARGETS = {
 
 
 def max_length(config: ModelConfig) -> int:
-    """The most tokens in a text. Dynamic RoPE scaling is made to go past the trained length."""
+    """Returns the most tokens in a text. Dynamic RoPE scaling goes past the trained length."""
     ropes = [config.rope(layer_type) for layer_type in set(config.layer_types)]
     stretch = max(rope["factor"] if rope["rope_type"] == "dynamic" else 1 for rope in ropes)
     return int(config.max_position_embeddings * stretch)
@@ -37,7 +37,7 @@ def checked(
     any_length: bool = False,
     cached: int = 0,
 ) -> dict[str, np.ndarray]:
-    """The inputs as NumPy arrays, if their shapes and values suit the model.
+    """Returns the inputs as NumPy arrays, if their shapes and values suit the model.
 
     A mask that also covers the `cached` columns loses them.
     """
@@ -81,7 +81,7 @@ def checked(
 
 
 def padded(arrays: dict[str, np.ndarray], head: str, length: int) -> dict[str, np.ndarray]:
-    """The same inputs, with masked padding on the right up to `length`."""
+    """Returns the same inputs, with masked padding on the right up to `length`."""
     shape = tokens_shape(arrays)
     if shape[1] == length:
         return arrays
@@ -96,7 +96,7 @@ def padded(arrays: dict[str, np.ndarray], head: str, length: int) -> dict[str, n
 
 
 def kept_indices(logits_to_keep: Any, head: str, length: int) -> np.ndarray:
-    """`logits_to_keep` as indices from the start, which padding on the right does not shift."""
+    """Returns `logits_to_keep` as indices from the start, which right padding does not shift."""
     if head != "causal-lm":
         raise UserError(f"logits_to_keep is for a causal-lm head, not for {head!r}.")
     kept = _array("logits_to_keep", logits_to_keep)
@@ -110,7 +110,7 @@ def kept_indices(logits_to_keep: Any, head: str, length: int) -> np.ndarray:
 
 
 def cache_with_room(cache: KVCache, model: Model, arrays: dict[str, np.ndarray]) -> KVCache:
-    """`cache`, or a larger copy if it cannot take these inputs too."""
+    """Returns `cache`, or a larger copy if it cannot take these inputs too."""
     batch, length = tokens_shape(arrays)
     check_cache(cache, model.config, model.dtype, batch)
     counts = arrays.get("attention_mask", np.ones((batch, length), int)).sum(axis=1)
@@ -120,7 +120,7 @@ def cache_with_room(cache: KVCache, model: Model, arrays: dict[str, np.ndarray])
 
 
 def tokens_shape(arrays: dict[str, np.ndarray]) -> tuple[int, ...]:
-    """(batch, time)."""
+    """Returns the (batch, time) of the ids or of the embeddings."""
     return arrays["input_ids" if "input_ids" in arrays else "inputs_embeds"].shape[:2]
 
 

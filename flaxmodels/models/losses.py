@@ -10,7 +10,10 @@ IGNORED = -100
 
 
 def cross_entropy(logits: jax.Array, labels: ArrayLike, real: ArrayLike = True) -> jax.Array:
-    """Of logits [..., classes] at `real` places not labelled IGNORED. A bad class gives NaN."""
+    """Returns the mean loss of `logits` [..., classes] at the `real` places with a label.
+
+    A label of IGNORED does not count, and one that is no class gives NaN.
+    """
     labels = _shaped(labels, logits.shape[:-1])
     if not jnp.issubdtype(labels.dtype, jnp.integer):
         raise UserError(f"labels must be integer class ids, not {labels.dtype}.")
@@ -18,22 +21,25 @@ def cross_entropy(logits: jax.Array, labels: ArrayLike, real: ArrayLike = True) 
     targets = jnp.where(counted, labels, 0)[..., None]
     chosen = jnp.take_along_axis(logits, jnp.maximum(targets, 0), axis=-1, mode="fill")
     # Subtracting first keeps the digits that logits far from zero would lose.
-    peak = jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True))
-    losses = jnp.log(jnp.exp(logits - peak).sum(axis=-1, keepdims=True)) - (chosen - peak)
+    highest = jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True))
+    losses = jnp.log(jnp.exp(logits - highest).sum(axis=-1, keepdims=True)) - (chosen - highest)
     return _mean(jnp.where(targets < 0, jnp.nan, losses)[..., 0], counted)
 
 
-def next_token_labels(labels: ArrayLike, numbers: jax.Array) -> jax.Array:
-    """For each token, the next one's label if both are of one text in `numbers` [batch, time]."""
-    continues = (numbers[:, 1:] == numbers[:, :-1]) & (numbers[:, 1:] != 0)
-    shifted = jnp.where(continues, _shaped(labels, numbers.shape)[:, 1:], IGNORED)
+def next_token_labels(labels: ArrayLike, segments: jax.Array) -> jax.Array:
+    """Returns for each token the next one's label, if `segments` puts both in one text."""
+    continues = (segments[:, 1:] == segments[:, :-1]) & (segments[:, 1:] != 0)
+    shifted = jnp.where(continues, _shaped(labels, segments.shape)[:, 1:], IGNORED)
     return jnp.pad(shifted, ((0, 0), (0, 1)), constant_values=IGNORED)
 
 
 def sequence_loss(
     logits: jax.Array, labels: ArrayLike, real: jax.Array, problem_type: str | None
 ) -> jax.Array:
-    """Of logits [..., labels] for the `real` texts. The labels' dtype may imply `problem_type`."""
+    """Returns the loss of `logits` [..., labels] over the `real` texts.
+
+    Without a `problem_type`, the labels' dtype implies one.
+    """
     labels = jnp.asarray(labels)
     if problem_type is None and logits.shape[-1] == 1:
         problem_type = "regression"
@@ -49,9 +55,9 @@ def sequence_loss(
 
 
 def position_loss(
-    logits: jax.Array, positions: ArrayLike, numbers: jax.Array, packed: bool
+    logits: jax.Array, positions: ArrayLike, segments: jax.Array, packed: bool
 ) -> jax.Array:
-    """Cross-entropy of `positions` [batch] or [batch, texts], each among its own text's tokens.
+    """Returns the cross-entropy of `positions` [batch] or [batch, texts], each within its text.
 
     A position on padding or past the row is ignored. A negative one marks an unused slot of a
     `packed` row, and otherwise means the first token, as in transformers.
@@ -61,10 +67,10 @@ def position_loss(
     if positions.shape[:1] != (batch,) or positions.ndim > 2:
         raise UserError(f"Answer positions need a row for each of {batch}, not {positions.shape}.")
     positions = positions.reshape(batch, -1)
-    stand_in = length if packed else jnp.argmax(numbers > 0, axis=1, keepdims=True)
+    stand_in = length if packed else jnp.argmax(segments > 0, axis=1, keepdims=True)
     positions = jnp.where(positions < 0, stand_in, positions)
-    text = jnp.take_along_axis(numbers, positions, axis=1, mode="fill", fill_value=0)
-    own = numbers[:, None] == text[..., None]
+    text = jnp.take_along_axis(segments, positions, axis=1, mode="fill", fill_value=0)
+    own = segments[:, None] == text[..., None]
     candidates = jnp.where(own, logits[:, None], jnp.finfo(jnp.float32).min)
     return cross_entropy(candidates, positions, text > 0)
 

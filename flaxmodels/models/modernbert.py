@@ -31,7 +31,7 @@ def _output_init(config: ModernBertConfig) -> Initializer:
 
 
 def _norm(config: ModernBertConfig, dtype: DTypeLike, **name: Any) -> Norm:
-    return Norm(config.norm_eps, dtype, centred=True, use_bias=config.norm_bias, **name)
+    return Norm(config.norm_eps, dtype, centered=True, use_bias=config.norm_bias, **name)
 
 
 class ModernBertLayer(nn.Module):

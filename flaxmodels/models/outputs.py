@@ -42,7 +42,7 @@ class LogitsOutput(ModelOutput):
 
     @classmethod
     def of(cls, encoded: BaseModelOutput, logits: jax.Array, loss: jax.Array | None) -> Self:
-        """A head's results, with all else that the transformer returned."""
+        """Returns a head's results, with all else that the transformer returned."""
         names = "past_key_values", "hidden_states", "attentions"
         return cls(loss, logits, **{name: encoded[name] for name in names})
 

@@ -13,18 +13,18 @@ Params = Mapping[str, Any]
 
 @functools.partial(jax.jit, static_argnums=0)
 def init_params(model: nn.Module, key: jax.Array) -> Params:
-    """Fresh float32 parameters. Under jit, only the subtrees that are returned are drawn."""
+    """Draws float32 parameters for `model` from `key`. Under jit, only those in use are drawn."""
     plain = model.clone(attention="reference", remat=None)
     return plain.init(key, jnp.zeros((1, 1), jnp.int32))["params"]
 
 
 def param_shapes(model: nn.Module) -> Params:
-    """The tree of `jax.ShapeDtypeStruct`s that the model takes, without allocating it."""
+    """Returns the tree of `jax.ShapeDtypeStruct`s that `model` takes, without allocating it."""
     return jax.eval_shape(lambda: init_params(model, jax.random.key(0)))
 
 
 def layer_params(params: Params, index: int) -> Params:
-    """The parameters of layer `index`, counted as in transformers, without the layer axis."""
+    """Returns layer `index` of `params`, counted as in transformers, without the layer axis."""
     encoder = params.get("model", params)
     apart = int("first_layer" in encoder)
     stacked = jax.tree.leaves(encoder.get("layers"))

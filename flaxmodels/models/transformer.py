@@ -44,7 +44,7 @@ class Model(nn.Module):
 
 
 class Transformer(Model):
-    """Is a model without a head. A family sets up its modules, and writes `forward`."""
+    """A model without a head. A family sets up its modules, and writes `forward`."""
 
     def forward(self, tokens: jax.Array, contexts: Contexts) -> tuple[jax.Array, StackAux]:
         """Returns the final hidden states [batch, time, hidden], and what the layers reported.
@@ -163,4 +163,4 @@ class Transformer(Model):
         x, aux = self.forward(tokens, contexts)
         # A traced length cannot raise.
         x = jnp.where(cache.lengths[:, None, None] > cache.capacity, jnp.nan, x)
-        return x, aux, dataclasses.replace(cache, stores=aux.caches)
+        return x, aux, dataclasses.replace(cache, stores=dict(aux.caches))

@@ -14,7 +14,7 @@ from flaxmodels.ops.device import target_device
 
 # Up to this many rows, multiplying and adding in place beats a matmul.
 FEW_ROWS = 4
-# Inputs summed in one loop: the compiler unrolls, and so vectorises, no more.
+# Inputs summed in one loop: the compiler unrolls, and so vectorizes, no more.
 RUN = 16
 
 # Weights in a piece, so that what is widened, or else the partial sums, stay in cache.
@@ -24,7 +24,7 @@ _MOST_UNROLLED = 16
 
 
 def applies() -> bool:
-    """Under a mesh, pieces would cut across the shards."""
+    """Returns whether the target is one CPU. Under a mesh, pieces would cut across the shards."""
     return target_device().platform == "cpu" and jax.sharding.get_abstract_mesh().size <= 1
 
 
@@ -46,7 +46,7 @@ def computed_once(x: jax.Array) -> jax.Array:
 
 
 def times_kernel(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """Float32 [rows, inputs] times [inputs, outputs]. As an axis, the rows would not vectorise."""
+    """Multiplies float32 [rows, inputs] by [inputs, outputs], row by row so that it vectorizes."""
     runs = kernel.reshape(-1, RUN, kernel.shape[1])
     parts = fused_sums([row.reshape(-1, RUN, 1) * runs for row in computed_once(x)], axis=1)
     # In jax 0.10 a bare sum would draw the next projection's terms into the library with it.
@@ -54,7 +54,7 @@ def times_kernel(x: jax.Array, kernel: jax.Array) -> jax.Array:
 
 
 def times_table(x: jax.Array, table: jax.Array) -> jax.Array:
-    """Likewise for [outputs, inputs], which is read in order, a few vectors at a time."""
+    """Multiplies float32 [rows, inputs] by a table [outputs, inputs], which is read in order."""
     vectors = table.shape[1] // RUN
     run = max(count for count in range(1, RUN + 1) if vectors % count == 0)
     runs = table.reshape(len(table), -1, run, RUN)
@@ -65,7 +65,7 @@ def times_table(x: jax.Array, table: jax.Array) -> jax.Array:
 def in_pieces(
     product: Callable[[jax.Array | int, int], jax.Array], rows: int, inputs: int, outputs: int
 ) -> jax.Array:
-    """Float32 [rows, outputs], from `product(first, count)`, which gives some of the columns."""
+    """Returns float32 [rows, outputs], of which `product(first, count)` gives some columns."""
     pieces = -(-inputs * outputs // (_IN_PLACE if rows <= FEW_ROWS else _WIDENED))
     count = -(-outputs // (64 * pieces)) * 64
     if count >= outputs:

@@ -28,7 +28,7 @@ class Tokens:
     positions: jax.Array | None = None
 
     def filled(self, batch: int, length: int) -> "Tokens":
-        """The same tokens with both defaults written out."""
+        """Returns the same tokens with both defaults written out."""
         segment_ids = 1 if self.segment_ids is None else self.segment_ids
         positions = jnp.arange(length) if self.positions is None else self.positions
         return Tokens(*(jnp.broadcast_to(x, (batch, length)) for x in (segment_ids, positions)))
@@ -47,7 +47,7 @@ class Spec(struct.PyTreeNode):
 
     @property
     def has_positions(self) -> bool:
-        """Whether the window follows given positions, as in a cache, and not the array's order."""
+        """Returns whether the window follows given positions, as in a cache."""
         return self.queries.positions is not None or self.keys.positions is not None
 
 
@@ -62,7 +62,7 @@ def band_width(spec: Spec) -> int | None:
 
 
 def visible(queries: Tokens, keys: Tokens, window: Window) -> jax.Array:
-    """The mask [..., queries, keys] of tokens [..., time]. A field that is None masks nothing."""
+    """Returns the mask [..., queries, keys] of tokens [..., time]. A None masks nothing."""
     mask = jnp.ones((1, 1), bool)
     if queries.segment_ids is not None and keys.segment_ids is not None:
         own = queries.segment_ids[..., :, None]
@@ -83,7 +83,7 @@ def pad_to_multiple(x: jax.Array, multiple: int) -> jax.Array:
 
 
 def extremes(values: jax.Array, segment_ids: jax.Array, run: int) -> tuple[jax.Array, jax.Array]:
-    """The least and greatest value among the real tokens of each run, as [batch, runs]."""
+    """Returns the least and greatest value among the real tokens of each run, as [batch, runs]."""
     values, segment_ids = (
         pad_to_multiple(x, run).reshape(len(x), -1, run) for x in (values, segment_ids)
     )

@@ -21,12 +21,12 @@ _THIN_ROWS = 128
 _LARGE_MATRIX = 2**16
 
 
-class Operator(struct.PyTreeNode):
+class WrappedKernel(struct.PyTreeNode):
     """Stands in the parameter tree for a matrix that is stored in another form."""
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of the array that it stands for, with any layer axis."""
+        """Returns the shape of the array that this stands for, with any layer axis."""
         raise NotImplementedError
 
     def times(self, x: jax.Array, dtype: DTypeLike, output_dtype: DTypeLike) -> jax.Array:
@@ -34,7 +34,7 @@ class Operator(struct.PyTreeNode):
         raise NotImplementedError
 
     def look_up(self, ids: jax.Array) -> jax.Array:
-        """Rows of a table, [..., inputs]. An id outside it gives NaN."""
+        """Returns rows of a table, [..., inputs]. An id outside it gives NaN."""
         raise NotImplementedError
 
 
@@ -45,7 +45,7 @@ def matmul(
     dtype: DTypeLike,
     output_dtype: DTypeLike,
 ) -> jax.Array:
-    """A `product` such as `jnp.dot`, of operands in `dtype`. float32 is float32 everywhere."""
+    """Applies a `product` such as `jnp.dot` to operands in `dtype`. float32 is always float32."""
     x, y = x.astype(dtype), y.astype(dtype)
     precision = "highest" if x.dtype == jnp.float32 else None
     written = output_dtype
@@ -73,7 +73,7 @@ def _widening_jvp(product: Callable[..., jax.Array], primals: tuple, tangents: t
 
 def project(
     x: jax.Array,
-    weights: jax.Array | Operator,
+    weights: jax.Array | WrappedKernel,
     dtype: DTypeLike,
     output_dtype: DTypeLike,
     *,
@@ -83,7 +83,7 @@ def project(
 
     `weights` has its input axes first, or if it `is_table`, is [outputs, inputs].
     """
-    if isinstance(weights, Operator):
+    if isinstance(weights, WrappedKernel):
         return weights.times(x, dtype, output_dtype)
     *batch, inputs = x.shape
     matrix = weights if is_table else weights.reshape(inputs, -1)
@@ -105,7 +105,7 @@ def project(
 
 
 def _thin_product(x: jax.Array, matrix: jax.Array, is_table: bool) -> jax.Array:
-    """Float32 [rows, outputs], on a CPU, for so few rows that a copy of `matrix` would show."""
+    """Multiplies so few rows, on a CPU, that a copy of `matrix` would show. It writes float32."""
     rows, inputs = x.shape
     outputs = matrix.size // inputs
     in_place = rows <= cpu_matmul.FEW_ROWS and inputs % cpu_matmul.RUN == 0

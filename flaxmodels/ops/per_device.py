@@ -13,7 +13,7 @@ from flaxmodels.sharding import MESH_AXES, partition_spec
 
 
 def mesh_of(x: jax.Array) -> AbstractMesh:
-    """The ambient mesh, or else the one that `x` lies on. It is empty if there is neither."""
+    """Returns the ambient mesh, or else the one that `x` lies on, or else an empty one."""
     ambient = jax.sharding.get_abstract_mesh()
     return jax.typeof(x).sharding.mesh if ambient.empty else ambient
 
@@ -21,7 +21,7 @@ def mesh_of(x: jax.Array) -> AbstractMesh:
 def on_each_device(
     kernel: Callable[..., Any], mesh: AbstractMesh, in_specs: Any, out_specs: Any
 ) -> Callable[..., Any]:
-    """`shard_map` over those axes of `mesh` that the caller has not mapped already."""
+    """Returns `shard_map` over those axes of `mesh` that the caller has not mapped already."""
     axes = set(mesh.axis_names) - set(mesh.manual_axes)
     if not axes:
         return kernel

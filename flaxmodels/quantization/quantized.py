@@ -12,11 +12,11 @@ from jax.typing import DTypeLike
 
 from flaxmodels.ops import cpu_matmul
 from flaxmodels.ops.device import target_device
-from flaxmodels.ops.matmul import Operator, matmul
+from flaxmodels.ops.matmul import WrappedKernel, matmul
 
 # Inputs that are rotated together. A matrix is padded to a multiple of them.
 BLOCK = 64
-# Words summed in one loop on a CPU: the compiler unrolls, and so vectorises, no more.
+# Words summed in one loop on a CPU: the compiler unrolls, and so vectorizes, no more.
 _RUN = 4
 
 exact_dot = functools.partial(jnp.dot, precision="highest")
@@ -42,7 +42,7 @@ def rotate(x: jax.Array) -> jax.Array:
     return exact_dot(x.reshape(-1, BLOCK), hadamard.astype(np.float32)).reshape(x.shape)
 
 
-class Quantized(Operator):
+class Quantized(WrappedKernel):
     """The map x ↦ rotate(x * gains) @ (integers * scales) + (x · direction) * along.
 
     In a stack of layers, each array has the layer axis first.
@@ -72,7 +72,7 @@ class Quantized(Operator):
     def abstract(
         cls, scheme: str, shape: tuple[int, ...], input_axes: slice, dtype: DTypeLike
     ) -> Self:
-        """The `ShapeDtypeStruct`s for an array of `shape`, of which `input_axes` are summed over.
+        """Returns the types that stand for an array of `shape`, summed over `input_axes`.
 
         Axes before those are layers, except in a table, whose last axis is its input.
         """
@@ -102,13 +102,13 @@ class Quantized(Operator):
 
     def times(self, x: jax.Array, dtype: DTypeLike, output_dtype: DTypeLike) -> jax.Array:
         x = x.astype(jnp.float32)
-        turned = rotate(x * self.gains)
+        rotated = rotate(x * self.gains)
         if cpu_matmul.applies():
-            flat, outputs = jax.lax.collapse(turned, 0, x.ndim - 1), self.scales.shape[-1]
+            flat, outputs = jax.lax.collapse(rotated, 0, x.ndim - 1), self.scales.shape[-1]
             columns = functools.partial(self._columns, flat, dtype)
             y = cpu_matmul.in_pieces(columns, len(flat), flat.shape[1], outputs)
         else:
-            y = self._product(turned, self.values, self.scales, dtype)
+            y = self._product(rotated, self.values, self.scales, dtype)
         y = y.reshape(*x.shape[:-1], -1)
         if self.direction is not None and self.along is not None:
             y += exact_dot(x, self.direction)[..., None] * self.along
@@ -131,27 +131,27 @@ class Quantized(Operator):
         return ((words << (32 - bits - bits * place)) >> (32 - bits)).astype(jnp.float32)
 
     def _widen(self, values: jax.Array, scales: jax.Array) -> jax.Array:
-        """The rotated matrix, in float32 [padded inputs, outputs]."""
+        """Returns the rotated matrix, in float32 [padded inputs, outputs]."""
         places = jnp.arange(SCHEMES[self.scheme].per_word)[:, None]
         matrix = self._integers(values[:, :, None], places) * scales[:, None, None]
         return jax.lax.collapse(matrix, 0, 3)
 
     def _columns(
-        self, turned: jax.Array, dtype: DTypeLike, first: jax.Array | int, count: int
+        self, rotated: jax.Array, dtype: DTypeLike, first: jax.Array | int, count: int
     ) -> jax.Array:
         values, scales = (
             jax.lax.dynamic_slice_in_dim(array, first, count, axis=-1)
             for array in (self.values, self.scales)
         )
-        return self._product(turned, values, scales, dtype)
+        return self._product(rotated, values, scales, dtype)
 
     def _product(
-        self, turned: jax.Array, values: jax.Array, scales: jax.Array, dtype: DTypeLike
+        self, rotated: jax.Array, values: jax.Array, scales: jax.Array, dtype: DTypeLike
     ) -> jax.Array:
         """A few rows meet the words as they are stored; for more, widening them pays."""
-        rows, platform = math.prod(turned.shape[:-1]), target_device().platform
+        rows, platform = math.prod(rotated.shape[:-1]), target_device().platform
         if rows > cpu_matmul.FEW_ROWS or platform == "tpu":
-            return matmul(jnp.dot, turned, self._widen(values, scales), dtype, jnp.float32)
+            return matmul(jnp.dot, rotated, self._widen(values, scales), dtype, jnp.float32)
         per_word = SCHEMES[self.scheme].per_word
         words = values.reshape(len(values), -1, _RUN, values.shape[-1])
         integers = [self._integers(words, place) for place in range(per_word)]
@@ -161,7 +161,7 @@ class Quantized(Operator):
             # Scaling each word's sum, not the run's, keeps the words' additions independent.
             return sums * scales[:, None, None].astype(jnp.float32)
 
-        by_row = cpu_matmul.computed_once(turned.reshape(rows, *words.shape[:3], per_word))
+        by_row = cpu_matmul.computed_once(rotated.reshape(rows, *words.shape[:3], per_word))
         together = cpu_matmul.RUN // per_word if platform == "cpu" else rows
         parts = (
             part
@@ -172,6 +172,6 @@ class Quantized(Operator):
 
 
 def scheme_of(params: Any) -> str | None:
-    """The scheme of the quantized matrices in a tree, if it has any."""
+    """Returns the scheme of the quantized matrices in a tree, if it has any."""
     nodes = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, Quantized))
     return next((node.scheme for node in nodes if isinstance(node, Quantized)), None)

@@ -16,7 +16,7 @@ _OVERSHOOTS = {4: (-1.0, -0.5, 0.0, 0.5, 1.0), 8: (-1.0,)}
 
 
 def quantize_matrix(read: Callable[[int, int], np.ndarray], like: Quantized) -> Quantized:
-    """One layer of a `Quantized.abstract`, as NumPy arrays.
+    """Quantizes one layer into NumPy arrays, of the shapes that `like` has.
 
     `read(start, stop)` gives rows of the matrix, laid out as in PyTorch: [outputs, inputs].
     """
@@ -60,7 +60,7 @@ def _column_sums(rows: jax.Array) -> jax.Array:
 
 @jax.jit
 def _column_shares(rows: jax.Array) -> jax.Array:
-    """Each column's sum of squares, once every row has been normalised."""
+    """Returns each column's sum of squares, once every row has been normalized."""
     squares = computed_once(jnp.square(rows.astype(jnp.float32)))
     return exact_dot(_inverse(squares.mean(axis=1)), squares)
 
@@ -69,13 +69,13 @@ def _column_shares(rows: jax.Array) -> jax.Array:
 def _round(
     rows: jax.Array, gains: jax.Array, direction: jax.Array | None, scheme: Scheme
 ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-    """The `values`, `scales` and `along` of some rows."""
+    """Returns the `values`, `scales` and `along` of some rows."""
     rows, along = rows.astype(jnp.float32), None
     if direction is not None:
         along = exact_dot(rows, direction)
         rows -= along[:, None] * direction
-    turned = rotate(rows * computed_once(_inverse(gains)))
-    groups = computed_once(turned.T.reshape(-1, scheme.group, len(rows)))
+    rotated = rotate(rows * computed_once(_inverse(gains)))
+    groups = computed_once(rotated.T.reshape(-1, scheme.group, len(rows)))
     scales = _best_scales(groups, scheme.bits).astype(jnp.bfloat16)
     integers = _nearest(groups, scales.astype(jnp.float32), scheme.bits)
     if direction is not None and along is not None:
@@ -88,7 +88,7 @@ def _round(
 
 
 def _best_scales(groups: jax.Array, bits: int) -> jax.Array:
-    """The scale of least squared error among a few, for groups [groups, group, outputs].
+    """Returns the scale of least squared error among a few, for groups [groups, group, outputs].
 
     A scale has a sign, so that the largest weight goes to the side that has one more integer.
     """

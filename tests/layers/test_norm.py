@@ -14,23 +14,23 @@ X, D_X = 3 + 20 * np.random.default_rng(0).standard_normal((2, 2, 50, 64), np.fl
 SCALE = np.float32([0, 1e-30, -1e-9, 300, *np.linspace(-2, 2, 60)])
 
 
-def ours_and_flaxs(centred):
-    theirs = nn.LayerNorm(1e-6, use_bias=False) if centred else nn.RMSNorm(1e-6)
+def ours_and_flaxs(centered):
+    theirs = nn.LayerNorm(1e-6, use_bias=False) if centered else nn.RMSNorm(1e-6)
     return [
         lambda x, scale, module=module: module.apply({"params": {"scale": scale}}, x)
-        for module in (Norm(1e-6, jnp.bfloat16, centred), theirs)
+        for module in (Norm(1e-6, jnp.bfloat16, centered), theirs)
     ]
 
 
-@pytest.mark.parametrize("centred", [False, True])
-def test_both_modes_of_differentiation_equal_flaxs(centred):
+@pytest.mark.parametrize("centered", [False, True])
+def test_both_modes_of_differentiation_equal_flaxs(centered):
     def derivatives(norm):
         result, pull_back = jax.vjp(norm, X, SCALE)
         d_result = D_X.astype(jnp.bfloat16).astype(result.dtype)
         tangent = jax.jvp(norm, (X, SCALE), (D_X, np.ones_like(SCALE)))[1]
         return norm(X, SCALE), result, *pull_back(d_result), tangent
 
-    for found, expected in zip(*map(derivatives, ours_and_flaxs(centred)), strict=True):
+    for found, expected in zip(*map(derivatives, ours_and_flaxs(centered)), strict=True):
         assert_close(found, expected, 2**-8)
 
 

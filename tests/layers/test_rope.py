@@ -88,7 +88,7 @@ def test_a5_bfloat16_is_turned_by_float32_angles(theta, head_dim):
     positions = np.array([257, 4095, 8191])
     # The pair (1, 0) turns into (cos, sin).
     units = jnp.tile(jnp.repeat(jnp.array([1, 0], jnp.bfloat16), head_dim // 2), (1, 3, 1))
-    turned = rotate(units, *tables({"rope_theta": theta}, positions, head_dim))
+    rotated = rotate(units, *tables({"rope_theta": theta}, positions, head_dim))
     angles = positions[:, None] * theta ** -(np.arange(0, head_dim, 2) / head_dim)
     expected = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
-    np.testing.assert_allclose(turned[0], expected, atol=0.01)
+    np.testing.assert_allclose(rotated[0], expected, atol=0.01)

@@ -17,12 +17,12 @@ from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 from flaxmodels.layers.linear import Embed, contract
-from flaxmodels.ops.matmul import Operator, project
+from flaxmodels.ops.matmul import WrappedKernel, project
 from flaxmodels.ops.per_device import on_each_device
 from flaxmodels.sharding import RULES, batch_shards, constrain, partition_spec, path_names
 
 
-class Table(Operator):
+class Table(WrappedKernel):
     """Stands in for a table while a gradient is taken.
 
     Attributes:
@@ -48,7 +48,7 @@ class Table(Operator):
         return _look_up(self.padding_id, self.embedding, self.local, ids)
 
 
-class OutputTable(Operator):
+class OutputTable(WrappedKernel):
     """Stands in for a table that gives logits. Its gradient is float32, whatever the table's dtype.
 
     Attributes:
@@ -73,11 +73,11 @@ def with_local_gradients(params: Any, padding_id: int | None) -> Any:
     """Returns `params` with a `Table` for each table."""
 
     def replaced(path: Any, leaf: Any) -> Any:
-        if path_names(path)[-1] != "embedding" or isinstance(leaf, Operator):
+        if path_names(path)[-1] != "embedding" or isinstance(leaf, WrappedKernel):
             return leaf
         return Table(leaf, _zeros_by_group(leaf), padding_id)
 
-    return jax.tree.map_with_path(replaced, params, is_leaf=lambda x: isinstance(x, Operator))
+    return jax.tree.map_with_path(replaced, params, is_leaf=lambda x: isinstance(x, WrappedKernel))
 
 
 def values(weights: jax.Array | Table) -> jax.Array:

@@ -10,7 +10,7 @@ OLDEST_JAX = (0, 11, 2)
 
 
 def unavailable(dtype: DTypeLike) -> str | None:
-    """Why no kernel of this package can run here on `dtype`, or None if they can."""
+    """Returns why no kernel of this package can run here on `dtype`, or None if they can."""
     if compute_capability() != (9, 0):
         return "it needs a Hopper GPU, such as an H100"
     if jax.__version_info__ < OLDEST_JAX:

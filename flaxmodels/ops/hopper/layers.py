@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec
 from flaxmodels.ops.hopper import rowwise
 from flaxmodels.ops.hopper.matmul import COLUMNS, DEPTH, ROWS, fused_matmul
 from flaxmodels.ops.matmul import PROJECTIONS
-from flaxmodels.ops.norm import NORMED, Normalisation, invertible
+from flaxmodels.ops.norm import NORMED, Normalization, invertible
 from flaxmodels.ops.per_device import mesh_of, on_each_device
 from flaxmodels.sharding import partition_spec
 
@@ -58,22 +58,22 @@ def norm_fits(x: jax.Array) -> bool:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def norm(normalise: Normalisation, x: jax.Array, scale: jax.Array) -> jax.Array:
+def norm(normalize: Normalization, x: jax.Array, scale: jax.Array) -> jax.Array:
     """Does what `ops.norm.norm_to_bfloat16` does."""
-    return _on_own_rows(rowwise.norm, normalise, [x], [scale])[0]
+    return _on_own_rows(rowwise.norm, normalize, [x], [scale])[0]
 
 
-def _norm_and_saved(normalise: Normalisation, x: jax.Array, scale: jax.Array) -> tuple:
+def _norm_and_saved(normalize: Normalization, x: jax.Array, scale: jax.Array) -> tuple:
     scale = invertible(scale)
-    normed, gain = checkpoint_name(_on_own_rows(rowwise.norm, normalise, [x], [scale]), NORMED)
+    normed, gain = checkpoint_name(_on_own_rows(rowwise.norm, normalize, [x], [scale]), NORMED)
     return normed, (normed, gain, scale)
 
 
-def _norm_gradients(normalise: Normalisation, saved: tuple, d_normed: jax.Array) -> tuple:
+def _norm_gradients(normalize: Normalization, saved: tuple, d_normed: jax.Array) -> tuple:
     normed, gain, scale = saved
     along, by_column, mean = _on_own_rows(_norm_sums, None, [normed, d_normed], [scale])
     # This is left to XLA, which adds it to the residual stream's gradient in the same pass.
-    d_unit = d_normed * scale - normed / scale * along - (mean if normalise.centred else 0)
+    d_unit = d_normed * scale - normed / scale * along - (mean if normalize.centered else 0)
     return gain * d_unit, by_column.sum((0, 1)) / scale
 
 

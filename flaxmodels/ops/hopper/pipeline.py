@@ -32,7 +32,7 @@ _COMPILER_PARAMS = plgpu.CompilerParams(
 
 
 def buffers(count: int, shape: tuple[int, ...], dtype: DTypeLike) -> Any:
-    """Shared memory for `count` vectors, or matrices laid out for the tensor cores."""
+    """Returns shared memory for `count` vectors, or matrices laid out for the tensor cores."""
     swizzled = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
     return plgpu.SMEM((count, *shape), dtype, transforms=swizzled if len(shape) == 2 else ())
 
@@ -79,7 +79,7 @@ class Ring(NamedTuple):
         return self.contents(count, afresh_for=count)
 
     def contents(self, count: jax.Array, *, afresh_for: jax.Array) -> dict[str, Ref]:
-        """The buffers of an acquired filling.
+        """Returns the buffers of an acquired filling.
 
         Hoisted out of a loop, the addresses of a matrix's parts take more registers than there
         are. Adding a zero made from the loop's count, `afresh_for`, keeps them inside it.
@@ -170,6 +170,7 @@ def call(kernel: Callable[..., None], inputs: Any, outputs: Any, **settings: Any
 
 
 def own_strip() -> jax.Array:
+    """Returns the number of this warpgroup, which is that of its strip of rows."""
     return lax.axis_index("warpgroup")
 
 
@@ -196,6 +197,6 @@ def store(result: jax.Array, buffer: Ref, target: Ref) -> None:
 
 
 def divide(count: jax.Array | int, by: int) -> tuple[jax.Array, jax.Array]:
-    """Quotient and remainder of a count: unsigned division takes fewer instructions."""
+    """Returns the quotient and remainder of a count. Unsigned division takes fewer instructions."""
     operands = jnp.asarray(count).astype(jnp.uint32), jnp.uint32(by)
     return lax.div(*operands).astype(jnp.int32), lax.rem(*operands).astype(jnp.int32)

@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from flaxmodels.ops.device import target_device
 from flaxmodels.ops.hopper import pipeline
 from flaxmodels.ops.hopper.pipeline import Ref
-from flaxmodels.ops.norm import Normalisation
+from flaxmodels.ops.norm import Normalization
 
 ROWS = 4  # A warp holds a whole row of the norm.
 WIDTH_STEP = 128  # 32 lanes of 4 values.
@@ -36,12 +36,12 @@ _BY_HALF_HEAD = plgpu.Layout.TILED(
 )
 
 
-def norm(normalise: Normalisation, x: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
+def norm(normalize: Normalization, x: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns the norm of `x` in bfloat16, and each row's gain [tokens]."""
 
     def kernel(inputs: list[Ref], outputs: list[Ref]) -> None:
         (x, scale), rows = inputs, _rows(lax.axis_index("block"), ROWS)
-        normed, gain = normalise(_load(x.at[rows]), _load(scale))
+        normed, gain = normalize(_load(x.at[rows]), _load(scale))
         outputs[0][rows], outputs[1][rows] = normed.astype(jnp.bfloat16), gain
 
     outputs = [jax.ShapeDtypeStruct(x.shape, jnp.bfloat16), _float32(len(x))]

@@ -40,7 +40,7 @@ class Visits:
 
     @property
     def width(self) -> int:
-        """The number of steps that is enough for a strip, whatever the segments."""
+        """Returns the number of steps that is enough for a strip, whatever the segments."""
         return max(1, int(self.reached.sum(-1).max()))
 
     def transposed(self) -> "Visits":

@@ -43,7 +43,7 @@ class Tiling:
 
     @property
     def compute_block(self) -> int:
-        """The number of keys that are scored at once, which bounds the scores held in VMEM."""
+        """Returns how many keys are scored at once, which bounds the scores held in VMEM."""
         return min(self.block, 512)
 
 

@@ -9,7 +9,7 @@ HEAD_SIZES = (64, 128, 256)
 
 
 def unsupported(query: jax.Array, key: jax.Array, spec: Spec) -> str | None:
-    """Why the kernel cannot serve this call, or None if it can."""
+    """Returns why the kernel cannot serve this call, or None if it can."""
     if reason := hopper.unavailable(query.dtype):
         return reason
     if query.shape[-1] not in HEAD_SIZES:
@@ -23,6 +23,7 @@ def unsupported(query: jax.Array, key: jax.Array, spec: Spec) -> str | None:
 
 def attend(query: jax.Array, key: jax.Array, value: jax.Array, spec: Spec) -> jax.Array:
     # Importing Mosaic GPU takes time that other platforms should not spend.
+    """Serves a call that `unsupported` does not refuse."""
     from flaxmodels.ops.hopper.attention import launch
 
     return launch.attend(query, key, value, spec)

@@ -85,10 +85,10 @@ def _keep_diagonals(compare: Callable, limit: jax.Array, scores: jax.Array) -> j
 
 
 def forward(scoring: Scoring, with_logsumexp: bool, rows: dict[str, Any], fold: Fold) -> Operands:
-    """Online softmax. Column group 0 holds the keys and their ids, and group 1 the values."""
+    """Runs the online softmax. Column group 0 has the keys and their ids, and 1 the values."""
 
     def attend(step: Step, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        output, peak, total = state
+        output, row_max, total = state
         keys = step.acquire(0)
 
         def products(accumulator: Ref) -> jax.Array:
@@ -99,30 +99,30 @@ def forward(scoring: Scoring, with_logsumexp: bool, rows: dict[str, Any], fold: 
         scores = scoring.masked(scores, step, keys)
         step.release(0)
 
-        new_peak = jnp.maximum(peak, scores.max(COLUMNS) * scoring.gain)
-        decay = jnp.exp2(peak - new_peak)
-        weights = jnp.exp2(scores * scoring.gain - _spread(new_peak, scores, ROWS))
-        total = total * decay + weights.sum(COLUMNS)
-        output *= _spread(decay, output, ROWS)
+        new_max = jnp.maximum(row_max, scores.max(COLUMNS) * scoring.gain)
+        rescale = jnp.exp2(row_max - new_max)
+        weights = jnp.exp2(scores * scoring.gain - _spread(new_max, scores, ROWS))
+        total = total * rescale + weights.sum(COLUMNS)
+        output *= _spread(rescale, output, ROWS)
 
         (output,) = _accumulated([output], [weights], [step.acquire(1)["partner"]])
         step.release(1)
-        return output, new_peak, total
+        return output, new_max, total
 
-    # A finite first peak keeps a row that sees nothing at zero, where -inf would make it NaN.
+    # A finite first maximum keeps a row that sees nothing at zero, where -inf would make it NaN.
     initial = _zeros(rows["factor"].shape), _per_row(-1e30), _per_row(0.0)
-    output, peak, total = fold(attend, initial)
+    output, row_max, total = fold(attend, initial)
     total = jnp.maximum(total, 1e-30)
     results = {"factor": output * _spread(1 / total, output, ROWS)}
     if with_logsumexp:
-        results["logsumexp"] = peak + jnp.log2(total)
+        results["logsumexp"] = row_max + jnp.log2(total)
     return results
 
 
 def backward(
     scoring: Scoring, wanted: tuple[str, ...], rows: dict[str, Any], fold: Fold
 ) -> Operands:
-    """The gradients of the `wanted` row operands.
+    """Returns the gradients of the `wanted` row operands.
 
     The queries' side also holds "logsumexp", and "delta", the sum of the output × its gradient.
     Where queries are the rows they bring the "output" instead, and "delta" is a further result.
@@ -181,7 +181,7 @@ def _multiply(name: str, step: Step, columns: dict[str, Ref], accumulator: Ref) 
 def _accumulated(
     totals: Sequence[jax.Array], coefficients: Sequence[jax.Array], matrices: Sequence[Ref]
 ) -> list[jax.Array]:
-    """Each total plus its coefficients times its matrix."""
+    """Returns each total plus its coefficients times its matrix."""
     rounded = [x.astype(matrices[0].dtype) for x in coefficients]
 
     def add(accumulators: Sequence[Ref]) -> None:

@@ -20,6 +20,7 @@ SegmentIds = tuple[jax.Array, jax.Array] | None  # The rows', then the columns'.
 
 
 def attend(query: jax.Array, key: jax.Array, value: jax.Array, spec: Spec) -> jax.Array:
+    """Pads a call to whole tiles, and runs the kernels on it."""
     pad = functools.partial(pad_to_multiple, multiple=TILE)
     ids = None
     if spec.keys.segment_ids is not None or key.shape[1] % TILE:
@@ -32,7 +33,7 @@ def attend(query: jax.Array, key: jax.Array, value: jax.Array, spec: Spec) -> ja
 
 
 def tiling_for(kernel: str, rows: Operands, columns: Operands, scoring: Scoring) -> Tiling:
-    """The fastest tiling found on an H100 for heads of 128, or one that fits for heads of 256."""
+    """Returns the fastest tiling found on an H100, or for heads of 256 one that fits."""
     _, length, _, head_dim = rows["factor"].shape
     if head_dim == 256:
         return Tiling(64, stages=2, row_stages=1, strips=2 if kernel == "forward" else 1)

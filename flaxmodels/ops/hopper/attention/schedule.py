@@ -20,7 +20,7 @@ class Span(NamedTuple):
 
 
 def spans(row_ids: jax.Array, column_ids: jax.Array, window: Window, block: int) -> jax.Array:
-    """The fields of `Span` as int32 [batch, strips, 4], from segment ids [batch, time]."""
+    """Returns the fields of `Span` as int32 [batch, strips, 4], from segment ids [batch, time]."""
     row_low, row_high, row_plain = (x[:, :, None] for x in _id_ranges(row_ids, STRIP))
     low, high, plain = (x[:, None, :] for x in _id_ranges(column_ids, block))
     blocks = low.shape[-1]
@@ -45,6 +45,6 @@ def spans(row_ids: jax.Array, column_ids: jax.Array, window: Window, block: int)
 
 
 def _id_ranges(ids: jax.Array, size: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The lowest and highest real id in each run of `size` tokens, and whether all are equal."""
+    """Returns the lowest and highest real id of each run of `size`, and whether all are equal."""
     low, high = extremes(ids, ids, size)
     return low, high, (ids.reshape(len(ids), -1, size) == low[..., None]).all(-1)

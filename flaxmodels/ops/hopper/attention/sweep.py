@@ -231,7 +231,7 @@ def _heads(operand: Any) -> int:
 def _part(
     ref: Ref, row: jax.Array, head: jax.Array, heads: int, index: jax.Array, size: int
 ) -> Ref:
-    """Run `index` of `size` tokens, in the operand's own head that serves `head` of `heads`."""
+    """Returns run `index` of `size` tokens, in the operand's head that serves `head`."""
     head, _ = divide(head, heads // _heads(ref))
     tokens = pl.ds(index * size, size)
     return ref.at[row, tokens, head] if ref.ndim == 4 else ref.at[row, head, tokens]
