@@ -3,11 +3,11 @@
 import dataclasses
 import importlib
 
-from benchmarks.rows import Row
-from benchmarks.setting import is_rehearsal, target
+from benchmarks.harness.rows import Row
+from benchmarks.harness.setting import is_rehearsal, target
 
-# Modules of this package, each with `rows()`, in the order in which they run: those with targets
-# first. They import jax and torch in contestants only.
+# The modules of `suites`, in the order in which they run. Those with targets come first. They
+# import jax and torch in contestants only.
 SUITES = (
     "hardware",
     "attention",
@@ -31,7 +31,7 @@ def all_rows() -> dict[str, Row]:
     return {
         f"{suite}/{row.name}": _for_this_run(row)
         for suite in SUITES
-        for row in importlib.import_module(f"benchmarks.{suite}").rows()
+        for row in importlib.import_module(f"benchmarks.suites.{suite}").rows()
     }
 
 

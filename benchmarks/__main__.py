@@ -16,9 +16,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks import SUITES, all_rows, harness, plot, setting, table
-from benchmarks.harness import Result
-from benchmarks.rows import Contestant, Row
+from benchmarks import SUITES, all_rows
+from benchmarks.harness import plot, setting, table
+from benchmarks.harness.rows import Contestant, Row
+from benchmarks.harness.run import Result, Settings, run
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -97,9 +98,9 @@ def _run(rows: dict[str, Row], file: Path, options: argparse.Namespace) -> bool:
     interpreters = {"jax": options.jax_python, "torch": options.torch_python}
     timeout = options.timeout or (1200 if options.all else 300)
     parallel, prepared = max(options.parallel, 1), time.monotonic() + options.prepare_within
-    settings = harness.Settings(interpreters, parallel, options.seconds, timeout, prepared)
+    settings = Settings(interpreters, parallel, options.seconds, timeout, prepared)
     deadline, left, reports = time.monotonic() + 60 * options.minutes, dict(rows), []
-    with file.open("a") as lines, contextlib.closing(harness.run(rows, settings)) as results:
+    with file.open("a") as lines, contextlib.closing(run(rows, settings)) as results:
         for result in results:
             print(json.dumps(result), file=lines, flush=True)
             print(table.details(result), file=sys.stderr)

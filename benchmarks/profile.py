@@ -17,7 +17,8 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import all_rows, setting
+from benchmarks import all_rows
+from benchmarks.harness import setting
 
 # XLA marks when an operation starts, and when it ends. Loops only contain others.
 _MARK = re.compile(r"(end: )?(?!while|call|cond)([a-z][\w\-]*)(\.\d+)?")

@@ -1,23 +1,30 @@
 """The harness behind `python -m benchmarks`. No test here judges a speed."""
 
+import ast
 import importlib.util
 import json
 import os
+import pkgutil
 import shutil
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
+
+from benchmarks.__main__ import main
+from benchmarks.harness.plot import curves
+from benchmarks.harness.run import compare
+from benchmarks.inputs import models
+from benchmarks.profile import seconds_by_kind
 
 ROOT = Path(__file__).parents[1]
 
 # A suite whose contestants do no work, and go wrong in each way that one can.
 FAULTY_SUITE = """
 import time
-from benchmarks.rows import Contestant, Row
+from benchmarks.harness.rows import Contestant, Row
 
 def contestant(name, call, through=None, **traits):
     return Contestant(name, "jax", lambda: call, through, **traits)
@@ -34,13 +41,10 @@ def rows():
 """
 
 
-@pytest.fixture
-def benchmarks(monkeypatch):
-    monkeypatch.setattr(sys, "path", [*sys.path, str(ROOT)])
+@pytest.fixture(autouse=True)
+def own_environment(monkeypatch):
+    """The benchmarks keep their settings in the environment, which other tests share."""
     monkeypatch.setattr(os, "environ", os.environ.copy())
-    names = "__main__", "harness", "models", "plot", "table"
-    modules = {name.strip("_"): importlib.import_module(f"benchmarks.{name}") for name in names}
-    return SimpleNamespace(**modules)
 
 
 def report(name, seconds, through=None, **others):
@@ -58,11 +62,11 @@ def table(printed):
     return [dict(zip(titles, cells, strict=True)) for cells in lines]
 
 
-def test_every_feature_has_rows_through_both_interfaces(benchmarks, capsys):
+def test_every_feature_has_rows_through_both_interfaces(capsys):
     from flaxmodels.evaluation import TASKS
     from flaxmodels.train.objectives import OBJECTIVES
 
-    benchmarks.main.main(["--list", "--device=cpu"])
+    main(["--list", "--device=cpu"])
     listed = capsys.readouterr().out
     for task in TASKS:
         for size in ("small", "large"):
@@ -71,17 +75,26 @@ def test_every_feature_has_rows_through_both_interfaces(benchmarks, capsys):
         assert f"runs/{objective}: flaxmodels-command, " in listed
 
 
-def test_the_gpu_has_its_rows(benchmarks, capsys):
-    benchmarks.main.main(["--list", "--device=cuda"])
+def test_the_names_that_contestants_import_exist():
+    """Contestants import inside their functions, so listing the rows would not show a rename."""
+    for file in (ROOT / "benchmarks").rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("flaxmodels"):
+                for alias in node.names:
+                    pkgutil.resolve_name(f"{node.module}.{alias.name}")
+
+
+def test_the_gpu_has_its_rows(capsys):
+    main(["--list", "--device=cuda"])
     listed = capsys.readouterr().out
     assert "inference/mixed-bfloat16: flaxmodels, transformers-sdpa, " in listed
     assert "attention/band-8192-forward: flaxmodels, flex-compiled" in listed
 
 
-def test_a_tpu_has_the_same_rows_beside_the_xla_back_end(benchmarks, capsys):
+def test_a_tpu_has_the_same_rows_beside_the_xla_back_end(capsys):
     def listed(device):
         suites = "^(attention|inference|training/.*16|decoding)"
-        benchmarks.main.main(["--list", f"--device={device}", suites])
+        main(["--list", f"--device={device}", suites])
         return dict(line.split(": ") for line in capsys.readouterr().out.splitlines())
 
     assert listed("tpu") == dict.fromkeys(listed("cuda"), "flaxmodels, xla")
@@ -91,13 +104,13 @@ def test_a_tpu_has_the_same_rows_beside_the_xla_back_end(benchmarks, capsys):
     ("output", "agrees"),
     [([1, 2.0001], True), ([1, 2.1], False), ([1, np.nan], False), ([1, 2, 3], False)],
 )
-def test_outputs_are_held_to_the_first_peers(benchmarks, output, agrees):
+def test_outputs_are_held_to_the_first_peers(output, agrees):
     reports = [report("ours", 1, "Python"), report("silent", 1), report("peer", 1)]
-    benchmarks.harness.compare(reports, [[np.array(output)], [], [np.array([1, 2])]], 1e-3)
+    compare(reports, [[np.array(output)], [], [np.array([1, 2])]], 1e-3)
     assert ("error" not in reports[0]) == agrees
 
 
-def test_the_table_has_each_rows_last_run_beside_the_best_peer(benchmarks, tmp_path, capsys):
+def test_the_table_has_each_rows_last_run_beside_the_best_peer(tmp_path, capsys):
     ours = report("flaxmodels", 1, "Python"), report("flaxmodels-command", 2, "command")
     peers = report("transformers", 8), report("transformers-compiled", 4), report("openvino", 3)
     results = [
@@ -106,7 +119,7 @@ def test_the_table_has_each_rows_last_run_beside_the_best_peer(benchmarks, tmp_p
         result("inference/row", *ours, *peers, targets={"transformers": 4, "open": 4}, flops=50),
     ]
     (file := tmp_path / "results").write_text("\n".join(map(json.dumps, results)))
-    assert benchmarks.main.main(["--no-run", f"--results={file}"]) == 0
+    assert main(["--no-run", f"--results={file}"]) == 0
     python, command = table(capsys.readouterr().out)
     assert (python["flaxmodels"], python["× best"]) == ("120/s", "3.00")
     assert python["Target"] == "4× transformers: 4.00, met; 4× open: 3.00, missed"
@@ -114,28 +127,28 @@ def test_the_table_has_each_rows_last_run_beside_the_best_peer(benchmarks, tmp_p
     assert command["× best"] == "4.50"  # The peer's whole script takes 9 s.
 
 
-def test_the_plot_takes_the_best_compiled_attention(benchmarks):
+def test_the_plot_takes_the_best_compiled_attention():
     peers = report("transformers-flex-compiled", 2), report("transformers-sdpa-compiled", 3)
     results = {
         "inference/1x8192-float32": result("", report("flaxmodels", 4), *peers),
         "inference/4x512-float32": result("", report("flaxmodels", 1)),
         "inference/4x512-bfloat16": result("", report("flaxmodels", 0.5)),
     }
-    assert benchmarks.plot.curves(results, "float32") == {
+    assert curves(results, "float32") == {
         "flaxmodels": {512: 120, 8192: 30},
         "transformers-compiled": {8192: 60},
     }
 
 
 @pytest.mark.parametrize("length", [32, 8192])
-def test_flops_are_those_that_training_counts(benchmarks, length):
+def test_flops_are_those_that_training_counts(length):
     from flaxmodels.configs.run_files import load_run_config
     from flaxmodels.models import UltrabertForMaskedLM
     from flaxmodels.train.flops import language_model_flops
     from flaxmodels.train.model_configs import model_config
 
     model = UltrabertForMaskedLM(model_config(load_run_config("ultrabert-150m")))
-    forward = benchmarks.models.ultrabert_flops(length) + benchmarks.models.ultrabert_head_flops()
+    forward = models.ultrabert_flops(length) + models.ultrabert_head_flops()
     assert 3 * forward == pytest.approx(language_model_flops(model, length, 1))
 
 
@@ -143,7 +156,7 @@ def test_flops_are_those_that_training_counts(benchmarks, length):
 @pytest.mark.parametrize("limit", ["--timeout=8", "--prepare-within=8 --parallel=5"])
 def test_a_contestant_that_fails_stops_no_other(tmp_path, limit):
     copy = shutil.copytree(ROOT / "benchmarks", tmp_path / "benchmarks")
-    (copy / "growth.py").write_text(FAULTY_SUITE)
+    (copy / "suites/growth.py").write_text(FAULTY_SUITE)
     command = [sys.executable, "-m", "benchmarks", "^growth", "--seconds=0", *limit.split()]
     printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     (line,) = table(printed.stdout)
@@ -167,8 +180,6 @@ def test_rows_run_beside_their_peers_with_equal_outputs(tmp_path):
 
 
 def test_a_profile_counts_each_moment_once():
-    from benchmarks.profile import seconds_by_kind
-
     starts = [(0, "while.1"), (1, "dot.1"), (3, "copy"), (9, "dot.2")]
     ends = [(4, "end: copy"), (7, "end: dot.1"), (10, "end: dot.2"), (12, "end: while.1")]
     assert seconds_by_kind(starts + ends) == {"dot": 6, "copy": 1}

@@ -13,6 +13,8 @@ from types import SimpleNamespace
 import pytest
 from packaging.requirements import Requirement
 
+from benchmarks.harness.setting import settle
+
 ROOT = Path(__file__).parents[1]
 
 # Each release's requirements, the newest release first.
@@ -37,9 +39,8 @@ def test_kernel(case):
 
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
-    monkeypatch.setattr(sys, "path", [*sys.path, str(ROOT)])
     monkeypatch.setattr(os, "environ", os.environ.copy())
-    importlib.import_module("benchmarks.setting").settle("cuda", tmp_path, False, rehearsal=True)
+    settle("cuda", tmp_path, False, rehearsal=True)
     names = "__main__", "parts", "runner", "summary", "wheels"
     return SimpleNamespace(
         **{x.strip("_"): importlib.import_module(f"benchmarks.machine.{x}") for x in names}

@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks import setting
+from benchmarks.harness import setting
 from benchmarks.machine import CHECKOUT, WHEELS
 from benchmarks.machine.parts import NAMES, Part, chosen_parts, python
 from benchmarks.machine.runner import Runner, started
@@ -20,7 +20,7 @@ from benchmarks.machine.summary import RESULTS, SUMMARY, Summary
 
 # A GPU's run ends within ten minutes. On a TPU the contestants cannot compile side by side.
 _MINUTES = {"cuda": 9.5, "tpu": 30, "cpu": 30}
-_WRITE_MODELS = "from benchmarks import models; models.ultrabert(); {}"
+_WRITE_MODELS = "from benchmarks.inputs import models; models.ultrabert(); {}"
 
 
 def main(arguments: list[str] | None = None) -> int:

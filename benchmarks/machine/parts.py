@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from benchmarks.setting import device, inputs_folder, is_rehearsal, target
+from benchmarks.harness.setting import device, inputs_folder, is_rehearsal, target
 
 _TESTS = (
     "tests/attention/test_whole_models.py",

@@ -1,10 +1,6 @@
 """Small data files and checkpoints to score, and the PyTorch route to hold the scores to."""
 
-import importlib
 import json
-import sys
-from pathlib import Path
-from unittest import mock
 
 import numpy as np
 
@@ -14,11 +10,6 @@ from tests.support.checkpoints import tiny_tokenizer
 QUERY_PROMPT = "Question: "
 
 _WORDS = ["the", "cat", "is", "a", "small", "dog", "sun", "sets", "in", "west", "rain", "on", "us"]
-
-
-def benchmarks(module):
-    with mock.patch.object(sys, "path", [*sys.path, str(Path(__file__).parents[2])]):
-        return importlib.import_module(f"benchmarks.{module}")
 
 
 def sentences(count, seed=0, longest=9):

@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import flaxmodels as fm
+from benchmarks.peers import pytorch_eval
 from flaxmodels.evaluation import retrieval
 from flaxmodels.evaluation.metrics import pearson, ranking_metrics, spearman
 from tests.evaluation import samples
-from tests.evaluation.samples import benchmarks, small_beir, write_beir, write_lines
+from tests.evaluation.samples import small_beir, write_beir, write_lines
 from tests.support.checkpoints import edit_json, tiny_loaded, torch_folder
 
 METRICS = ("ndcg@10", "recall@10", "recall@100", "mrr@10")
@@ -40,7 +41,7 @@ def test_both_tasks_equal_the_pytorch_route(function, folder, tmp_path):
 
     edit_json(folder / "config_sentence_transformers.json", similarity_fn_name=function)
     data = write_beir(tmp_path / "beir", *small_beir())
-    expected = benchmarks("pytorch_eval").retrieval(str(folder), data, 32)
+    expected = pytorch_eval.retrieval(str(folder), data, 32)
     found = fm.evaluate(folder, "retrieval", data, **ALONE)
     assert metrics(found) == pytest.approx(expected, abs=1e-9)
     assert 0 < found["ndcg@10"] < 1
@@ -63,7 +64,7 @@ def test_metrics_equal_those_of_trec_eval(judged):
     qrels = {str(q): {str(d): gain for d, gain in row.items()} for q, row in enumerate(judged)}
     run = {query: {str(d): -float(d) for d in range(120)} for query in qrels}
     ranks = {(query, d): int(d) + 1 for query, row in run.items() for d in row}
-    expected = benchmarks("pytorch_eval").trec_metrics(qrels, run)
+    expected = pytorch_eval.trec_metrics(qrels, run)
     assert ranking_metrics(qrels, ranks) == pytest.approx(expected)
 
 

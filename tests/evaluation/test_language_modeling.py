@@ -7,10 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import flaxmodels as fm
+from benchmarks.peers import pytorch_eval
 from flaxmodels.evaluation import log_probs
 from flaxmodels.evaluation.language_modeling import MaskedLoss, causal_probes
 from flaxmodels.sharding import make_mesh
-from tests.evaluation.samples import benchmarks, causal_tokenizer, sentences, write_lines
+from tests.evaluation.samples import causal_tokenizer, sentences, write_lines
 from tests.support.checkpoints import tiny_loaded, tiny_tokenizer, torch_folder
 from tests.support.helpers import VOCAB_SIZE, tiny_model
 
@@ -27,7 +28,7 @@ def test_perplexity_equals_the_sliding_window_of_transformers(tmp_path):
     torch_folder(tmp_path, "llama", "causal-lm", causal_tokenizer(bos=False))
     (file := tmp_path / "text.txt").write_bytes("\r\n".join([*TEXTS, ""]).encode())
     for stride in (7, 31, 32):
-        expected = benchmarks("pytorch_eval").perplexity(tmp_path, file, 32, stride)
+        expected = pytorch_eval.perplexity(tmp_path, file, 32, stride)
         found = fm.evaluate(tmp_path, "perplexity", file, max_length=32, stride=stride, **ALONE)
         assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-5)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import flaxmodels as fm
-from tests.evaluation.samples import benchmarks
+from benchmarks.peers import pytorch_eval
 from tests.support.checkpoints import MODERNBERT, SMOLLM2, edit_json, published, ultrabert_tokenizer
 
 pytestmark = pytest.mark.slow
@@ -61,9 +61,7 @@ def test_smollm2_has_transformers_perplexity_on_wikitext(shared, tmp_path):
     lines = (shared / "data/wikitext2/wiki.test.raw").read_bytes().splitlines(keepends=True)
     (file := tmp_path / "wiki.raw").write_bytes(b"".join(lines[:80]))
     options = {"max_length": 1024, "stride": 768}
-    expected = benchmarks("pytorch_eval").perplexity(
-        published(SMOLLM2), file, exact=True, **options
-    )
+    expected = pytorch_eval.perplexity(published(SMOLLM2), file, exact=True, **options)
     found = fm.evaluate(SMOLLM2, "perplexity", file, dtype="float32", mesh=None, **options)
     print(found, expected)
     assert len(found["revision"]) == 40
@@ -119,7 +117,7 @@ def test_scifact_in_ultrabert_embeds_files_scores_as_in_pytorch(shared, tmp_path
     print("embeddings differ by", difference := np.abs(vectors - theirs.encode_query(texts)).max())
     assert difference < 1e-4
 
-    expected = benchmarks("pytorch_eval").retrieval(str(folder), data, 8)
+    expected = pytorch_eval.retrieval(str(folder), data, 8)
     found = fm.evaluate(folder, "retrieval", data, mesh=None)
     print(found, expected)
     assert (found["counts"]["documents"], found["settings"]["pooling"]) == (783, "cls")

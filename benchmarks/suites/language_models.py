@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import models, steps
-from benchmarks.files import written_once
-from benchmarks.rows import TOLERANCES, Call, Row, ours, peer
-from benchmarks.setting import by_device, device, usual_dtype
+from benchmarks.harness import steps
+from benchmarks.harness.files import written_once
+from benchmarks.harness.rows import TOLERANCES, Call, Row, ours, peer
+from benchmarks.harness.setting import by_device, device, usual_dtype
+from benchmarks.inputs import models
 
 Shape = tuple[int, int]
 

@@ -8,8 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import models, programs, texts, tokenizing
-from benchmarks.rows import Row
+from benchmarks.harness import programs
+from benchmarks.harness.rows import Row
+from benchmarks.inputs import models, texts
+from benchmarks.suites import tokenizing
 
 
 def rows() -> Iterator[Row]:

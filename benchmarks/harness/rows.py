@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
-from benchmarks.setting import target
+from benchmarks.harness.setting import target
 
 Call = Callable[[], Any]
 

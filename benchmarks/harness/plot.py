@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from benchmarks.harness import Result
+from benchmarks.harness.run import Result
 
 
 def curves(results: Mapping[str, Result], dtype: str) -> dict[str, dict[int, float]]:

@@ -10,11 +10,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import models, objectives, programs, pytorch_losses, saving
-from benchmarks.files import new_path, written_once
-from benchmarks.objectives import Job
-from benchmarks.rows import TOLERANCES, Call, Row, peer
-from benchmarks.setting import usual_dtype
+from benchmarks.harness import programs
+from benchmarks.harness.files import new_path, written_once
+from benchmarks.harness.rows import TOLERANCES, Call, Row, peer
+from benchmarks.harness.setting import usual_dtype
+from benchmarks.inputs import models
+from benchmarks.peers import pytorch_losses
+from benchmarks.suites import objectives, saving
+from benchmarks.suites.objectives import Job
 
 _STEPS, _ROWS, _LENGTH = 5, 3, 120
 

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks import llama_cpp, models
-from benchmarks.rows import TOLERANCES, Call, Row, ours, peer, portable
-from benchmarks.setting import by_device, device, scaled, target
+from benchmarks.harness.rows import TOLERANCES, Call, Row, ours, peer, portable
+from benchmarks.harness.setting import by_device, device, scaled, target
+from benchmarks.inputs import models
+from benchmarks.peers import llama_cpp
 
 # By batch size: the (prompt, new) tokens of a `decode` row, and the prompt of a `first-token` row.
 _ON_CPU = {

@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks.rows import Call, Contestant, Row, peer
-from benchmarks.setting import by_device, device, usual_dtype
+from benchmarks.harness.rows import Call, Contestant, Row, peer
+from benchmarks.harness.setting import by_device, device, usual_dtype
 
 
 def rows() -> Iterator[Row]:

@@ -14,10 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import all_rows, files
-from benchmarks.programs import Ran, resident_bytes
-from benchmarks.rows import Call
-from benchmarks.setting import device
+from benchmarks import all_rows
+from benchmarks.harness import files
+from benchmarks.harness.programs import Ran, resident_bytes
+from benchmarks.harness.rows import Call
+from benchmarks.harness.setting import device
 
 REPORT, OUTPUTS = "report.json", "outputs.npz"
 

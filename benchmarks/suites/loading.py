@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import models, programs
-from benchmarks.files import new_path
-from benchmarks.rows import TOLERANCES, Call, Row, ours, peer
-from benchmarks.setting import device
+from benchmarks.harness import programs
+from benchmarks.harness.files import new_path
+from benchmarks.harness.rows import TOLERANCES, Call, Row, ours, peer
+from benchmarks.harness.setting import device
+from benchmarks.inputs import models
 
 Model = Callable[[], Path]
 

@@ -10,10 +10,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import models, programs, pytorch_eval, texts
-from benchmarks.files import written_once
-from benchmarks.rows import Call, Row, ours, peer
-from benchmarks.setting import by_device, device
+from benchmarks.harness import programs
+from benchmarks.harness.files import written_once
+from benchmarks.harness.rows import Call, Row, ours, peer
+from benchmarks.harness.setting import by_device, device
+from benchmarks.inputs import models, texts
+from benchmarks.peers import pytorch_eval
 
 
 @dataclasses.dataclass(frozen=True)

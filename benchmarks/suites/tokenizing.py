@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import programs, texts
-from benchmarks.files import new_path, written_once
-from benchmarks.models import VOCAB_SIZE
-from benchmarks.rows import Call, Row, ours, peer
-from benchmarks.setting import device
+from benchmarks.harness import programs
+from benchmarks.harness.files import new_path, written_once
+from benchmarks.harness.rows import Call, Row, ours, peer
+from benchmarks.harness.setting import device
+from benchmarks.inputs import texts
+from benchmarks.inputs.models import VOCAB_SIZE
 
 _BATCH, _LENGTH = 64, 2048
 

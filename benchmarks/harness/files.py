@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks.setting import inputs_folder
+from benchmarks.harness.setting import inputs_folder
 
 # How long this process has waited for each input, which is no part of any contestant's time.
 waits: list[float] = []

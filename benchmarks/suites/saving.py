@@ -8,9 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import models, steps, training
-from benchmarks.files import new_path, written_once
-from benchmarks.rows import Call, Row, ours, peer
+from benchmarks.harness import steps
+from benchmarks.harness.files import new_path, written_once
+from benchmarks.harness.rows import Call, Row, ours, peer
+from benchmarks.inputs import models
+from benchmarks.suites import training
 
 _FILE = "checkpoint.pt"
 # One head, as the peer has.

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from benchmarks.rows import Call
-from benchmarks.setting import device, usual_dtype
+from benchmarks.harness.rows import Call
+from benchmarks.harness.setting import device, usual_dtype
 
 # So low that the loss stays as it is, whatever the schedule.
 LEARNING_RATE = 1e-10

@@ -11,8 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.files import new_path
-from benchmarks.rows import Call, Contestant
+from benchmarks.harness.files import new_path
+from benchmarks.harness.rows import Call, Contestant
 
 
 @dataclasses.dataclass(frozen=True)

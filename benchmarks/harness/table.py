@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from benchmarks.harness import Result
+from benchmarks.harness.run import Result
 
 Report = dict[str, Any]
 

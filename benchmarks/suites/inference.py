@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import models, openvino_peer
-from benchmarks.rows import TOLERANCES, Call, Contestant, Row, ours, peer, portable
-from benchmarks.setting import by_device, device, scaled, target
+from benchmarks.harness.rows import TOLERANCES, Call, Contestant, Row, ours, peer, portable
+from benchmarks.harness.setting import by_device, device, scaled, target
+from benchmarks.inputs import models
+from benchmarks.peers import openvino
 
 _CPU_SHAPES = (1, 32), (1, 128), (4, 512), (1, 2048), (1, 8192), (1, 32_768)
 _ACCELERATOR_SHAPES = (64, 512), (4, 8192), (1, 32_768)
@@ -51,7 +52,7 @@ def _full_row(batch: int, length: int, dtype: str) -> Row:
     ids = _token_ids(batch, scaled(length))
     peers, limits = _peers(_theirs, ids, dtype, _USUAL_SETTINGS.get((length, dtype), ())), {}
     if target() == "cpu":
-        peers.append(peer("openvino", openvino_peer.encoder, ids, dtype))
+        peers.append(peer("openvino", openvino.encoder, ids, dtype))
         if length > 8192:  # With their dense masks, the peers take many minutes a call.
             peers, limits = [], {"added_bytes": 4e9}
     return Row(

@@ -12,9 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import models, programs, pytorch_eval, texts
-from benchmarks.rows import TOLERANCES, Call, Row, ours, peer
-from benchmarks.setting import by_device, device, usual_dtype
+from benchmarks.harness import programs
+from benchmarks.harness.rows import TOLERANCES, Call, Row, ours, peer
+from benchmarks.harness.setting import by_device, device, usual_dtype
+from benchmarks.inputs import models, texts
+from benchmarks.peers import pytorch_eval
 
 
 def _scores(results: list[Any]) -> np.ndarray:

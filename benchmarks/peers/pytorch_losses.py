@@ -3,11 +3,11 @@
 from functools import partial
 from typing import Any
 
-from benchmarks import pytorch_eval
-from benchmarks.files import new_path
-from benchmarks.rows import Call
-from benchmarks.setting import device
-from benchmarks.texts import LABELS, Record
+from benchmarks.harness.files import new_path
+from benchmarks.harness.rows import Call
+from benchmarks.harness.setting import device
+from benchmarks.inputs.texts import LABELS, Record
+from benchmarks.peers import pytorch_eval
 
 LENGTH = 512
 

@@ -10,10 +10,10 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import programs
-from benchmarks.files import written_once
-from benchmarks.rows import Call
-from benchmarks.setting import inputs_folder
+from benchmarks.harness import programs
+from benchmarks.harness.files import written_once
+from benchmarks.harness.rows import Call
+from benchmarks.harness.setting import inputs_folder
 
 _TYPES = {"float32": "F32", "bfloat16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 _FILE = "model.gguf"

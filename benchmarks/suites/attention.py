@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.rows import Call, Contestant, Row, ours, peer, portable
-from benchmarks.setting import device, is_rehearsal, scaled, target
+from benchmarks.harness.rows import Call, Contestant, Row, ours, peer, portable
+from benchmarks.harness.setting import device, is_rehearsal, scaled, target
 
 _TOKENS, _HEADS, _HEAD_DIM, _RADIUS = 65_536, 6, 128, 128
 _TARGETS = {"band": {"flex": 2}, "global": {"cudnn": 1}}

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.files import written_once
+from benchmarks.harness.files import written_once
 
 LABELS = ["O", "B-X", "I-X"]
 

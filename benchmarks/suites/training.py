@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import inference, models, steps
-from benchmarks.rows import TOLERANCES, Call, Row, ours, peer, portable
-from benchmarks.setting import by_device, device, is_rehearsal, scaled, target
+from benchmarks.harness import steps
+from benchmarks.harness.rows import TOLERANCES, Call, Row, ours, peer, portable
+from benchmarks.harness.setting import by_device, device, is_rehearsal, scaled, target
+from benchmarks.inputs import models
+from benchmarks.suites import inference
 
 _LENGTH, _RATIO, _MASK_ID = 2048, 0.15, 1
 

@@ -9,10 +9,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import models, pytorch_losses, steps, texts
-from benchmarks.files import new_path
-from benchmarks.rows import TOLERANCES, Call, Row, ours, peer
-from benchmarks.setting import by_device, usual_dtype
+from benchmarks.harness import steps
+from benchmarks.harness.files import new_path
+from benchmarks.harness.rows import TOLERANCES, Call, Row, ours, peer
+from benchmarks.harness.setting import by_device, usual_dtype
+from benchmarks.inputs import models, texts
+from benchmarks.peers import pytorch_losses
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import texts
-from benchmarks.files import written_once
-from benchmarks.setting import is_quick
+from benchmarks.harness.files import written_once
+from benchmarks.harness.setting import is_quick
+from benchmarks.inputs import texts
 
 VOCAB_SIZE = 49_152
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import models
-from benchmarks.files import written_once
-from benchmarks.rows import Call
+from benchmarks.harness.files import written_once
+from benchmarks.harness.rows import Call
+from benchmarks.inputs import models
 
 _PRECISIONS = {"float32": "f32", "bfloat16": "bf16"}
 

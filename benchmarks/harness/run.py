@@ -17,9 +17,9 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.rows import Contestant, Row
-from benchmarks.setting import is_quick, is_rehearsal, jax_platforms
-from benchmarks.worker import OUTPUTS, REPORT
+from benchmarks.harness.rows import Contestant, Row
+from benchmarks.harness.setting import is_quick, is_rehearsal, jax_platforms
+from benchmarks.harness.worker import OUTPUTS, REPORT
 
 # A row's own fields, with each contestant's report under "contestants".
 Result = dict[str, Any]
@@ -27,7 +27,7 @@ Result = dict[str, Any]
 # The checkout goes last on the path, or its flaxmodels folder would hide an installed wheel.
 _START_WORKER = (
     "import sys; sys.path.append(sys.argv[1]); "
-    "from benchmarks.worker import main; main(*sys.argv[2:])"
+    "from benchmarks.harness.worker import main; main(*sys.argv[2:])"
 )
 
 
@@ -84,7 +84,7 @@ class _Worker:
             # Compiling for a CPU would take minutes, and show nothing about a GPU.
             environment |= {"JAX_PLATFORMS": "cpu", "TORCHDYNAMO_DISABLE": "1"}
         python = settings.interpreters[contestant.framework]
-        arguments = Path(__file__).parents[1], row, contestant.name, self._started, settings.seconds
+        arguments = Path(__file__).parents[2], row, contestant.name, self._started, settings.seconds
         with (self._folder / "log").open("w") as log:
             self._process = subprocess.Popen(
                 [python, "-P", "-c", _START_WORKER, *map(str, arguments)],

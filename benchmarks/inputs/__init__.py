@@ -1,0 +1,1 @@
+"""The checkpoints and texts that all contestants share."""

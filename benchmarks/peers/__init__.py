@@ -1,0 +1,1 @@
+"""The same jobs in other libraries: PyTorch, OpenVINO and llama.cpp."""
