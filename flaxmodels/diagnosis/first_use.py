@@ -26,7 +26,7 @@ from flaxmodels.ops.cudnn.samples import SAMPLES, Sample
 from flaxmodels.ops.device import target_device
 from flaxmodels.ops.norm import Normalization
 
-# Of each vector's error, over its own length plus the usual one. Rounding makes up to a fifth of
+# Of each vector's error, over its own length plus the usual one. Rounding makes up to half of
 # this. An error over a whole array would hide a fault in a single tile.
 TOLERANCE = 0.03
 # A race need not show at the first try.
