@@ -47,7 +47,7 @@ def decoding(rows: int, capacity: int = 1024) -> jax.stages.Compiled:
     with jax.sharding.use_abstract_mesh(_mesh().abstract_mesh):
         cache = jax.eval_shape(lambda: KVCache.empty(config, model.dtype, rows, capacity))
     sampler = Sampler.of(GenerationConfig(eos_token_id=1), np.zeros((rows, 2), np.uint32))
-    progress = steps.Progress(*np.ones((2, rows), np.int32), None, np.int32(1))
+    progress = steps.DecodeState(*np.ones((2, rows), np.int32), None, np.int32(1))
     operands = _weights(model), sampler, cache, progress, np.int32(8)
     return _for_inference(functools.partial(steps.decode, model), *operands, donate_argnums=2)
 
