@@ -21,12 +21,14 @@ class FrozenDict(dict[Any, Any]):
 
 
 def freeze(value: Any) -> Any:
+    """Returns `value` with its dicts and lists made hashable."""
     if isinstance(value, Mapping):
         return FrozenDict({key: freeze(item) for key, item in value.items()})
     return tuple(map(freeze, value)) if isinstance(value, list | tuple) else value
 
 
 def thaw(value: Any) -> Any:
+    """Returns `value` with plain dicts and lists again."""
     if isinstance(value, Mapping):
         return {key: thaw(item) for key, item in value.items()}
     return list(map(thaw, value)) if isinstance(value, tuple) else value

@@ -1,8 +1,5 @@
 """Reads a run's settings from a preset or a YAML file, with overrides by dotted key."""
 
-import dataclasses
-import difflib
-import numbers
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -13,7 +10,7 @@ import yaml
 from etils import epath
 
 from flaxmodels.configs.run import REQUIRED, RunConfig, flatten
-from flaxmodels.errors import UserError
+from flaxmodels.errors import UserError, did_you_mean
 
 _PRESETS = Path(__file__).with_name("presets")
 _KEYS = [*RunConfig(steps=1).flat()]
@@ -25,7 +22,7 @@ _PAIRS = {
 }
 _RIVALS = _PAIRS | {second: first for first, second in _PAIRS.items()}
 # Sections whose keys are the user's to name.
-_OPEN = ("model.", "data.columns.")
+_OPEN = ("model.", "data.columns.", "objective.")
 _MOST_BYTES, _MOST_DEPTH = 16 << 20, 16
 _BYTES_A_VALUE = 32
 
@@ -70,14 +67,19 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_st
 
 
 def presets() -> list[str]:
-    """The names of the presets."""
+    """Returns the names of the presets."""
     return sorted(path.stem for path in _PRESETS.glob("*.yaml"))
 
 
 def load_run_config(
     source: RunConfig | str | os.PathLike[str], overrides: Iterable[str] | Mapping[str, Any] = ()
 ) -> RunConfig:
-    """A preset by name, or a YAML file, with `key=value` texts or a mapping laid over it."""
+    """Returns a run's validated settings.
+
+    Args:
+        source: a preset's name, a YAML file or a `RunConfig`.
+        overrides: `key=value` texts, or a mapping from dotted keys to values, laid over `source`.
+    """
     if not isinstance(overrides, Mapping):
         overrides = dict(map(_parse_override, overrides))
     layers = [source.flat()] if isinstance(source, RunConfig) else _read(os.fspath(source), ())
@@ -85,8 +87,8 @@ def load_run_config(
 
 
 def to_yaml(config: RunConfig) -> str:
-    """A file that `load_run_config` reads back as the same config."""
-    return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True)
+    """Returns the text of a file that `load_run_config` reads back as `config`."""
+    return yaml.safe_dump(config.nested(), sort_keys=False, allow_unicode=True)
 
 
 def _read(source: str, children: tuple[str, ...]) -> list[dict[str, Any]]:
@@ -147,52 +149,22 @@ def _merged(layers: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _validated(flat: dict[str, Any]) -> RunConfig:
-    import pydantic
-
     nested: dict[str, Any] = {}
     for key, value in flat.items():
         if key not in _KEYS and not key.startswith(_OPEN):
             inner = [known for known in _KEYS if known.startswith(f"{key}.")]
             if value is None and (inner or f"{key}." in _OPEN):
                 continue  # A section whose lines are all commented out.
-            near = inner or [known for known in _KEYS if known.endswith(f".{key}")]
-            near = near or difflib.get_close_matches(key, _KEYS)
-            hint = f"Did you mean {' or '.join(near)}?" if near else "See docs/training.md."
-            raise UserError(f"A run has no setting {key}. {hint}")
+            near = " or ".join(inner or [known for known in _KEYS if known.endswith(f".{key}")])
+            hint = did_you_mean(key, _KEYS, "See docs/training.md.")
+            raise UserError(
+                f"A run has no setting {key}.{f' Did you mean {near}?' if near else hint}"
+            )
         *sections, name = key.split(".", _MOST_DEPTH)
         section = nested
         for step in sections:
             if not isinstance(section.get(step), dict):
                 section[step] = {}
             section = section[step]
-        section[name] = _plain(key, value)
-    try:
-        return pydantic.TypeAdapter(RunConfig).validate_python(nested)
-    except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        if isinstance(cause := first.get("ctx", {}).get("error"), UserError):
-            raise cause from None
-        location = ".".join(map(str, first["loc"]))
-        key = next((key for key in _KEYS if f"{location}.".startswith(f"{key}.")), location)
-        raise UserError(f"{key}={str(flat.get(key))[:200]}: {first['msg']}.") from None
-
-
-def _plain(key: str, value: Any) -> Any:
-    """The value in JSON's types, in which checkpoints record it."""
-    if isinstance(value, Mapping):
-        return {_plain(key, name): _plain(key, each) for name, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(key, each) for each in value]
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, numbers.Real) and not isinstance(value, bool):  # NumPy's too.
-        if not isinstance(value, numbers.Integral):
-            return float(value)
-        if abs(int(value)) < 1e38:
-            return int(value)
-        raise UserError(f"{key} holds a number that is too large.")
-    if isinstance(value, str) and re.search("[\0\ud800-\udfff]", key + value):
-        raise UserError(f"{key!r} holds a NUL or a character that is not Unicode: {value!r}.")
-    if not isinstance(value, str | bool | None):
-        raise UserError(f"{key} must hold text, numbers or lists, not {type(value).__name__}.")
-    return value
+        section[name] = value
+    return RunConfig(**nested)

@@ -1,14 +1,16 @@
 """The `tpu` keys of a run. docs/tpu.md explains them, and `flaxmodels doctor` finds the best."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
-from flaxmodels.errors import UserError
+from flaxmodels.configs.fields import Section, satisfying
 
 BLOCK_SIZES = (128, 256, 512, 1024, 2048)
+_BlockSize = Annotated[int, satisfying(BLOCK_SIZES.__contains__, f"one of {BLOCK_SIZES}")]
 
 
 @dataclass(frozen=True)
-class TpuConfig:
+class TpuConfig(Section):
     """How splash attention divides its work. None leaves the choice to the chip's generation.
 
     Attributes:
@@ -17,12 +19,7 @@ class TpuConfig:
         fused_backward: whether one kernel computes all three gradients of a global layer.
     """
 
-    band_block: int | None = None
-    global_block: int | None = None
+    prefix = "tpu."
+    band_block: _BlockSize | None = None
+    global_block: _BlockSize | None = None
     fused_backward: bool | None = None
-
-    def __post_init__(self) -> None:
-        for name in ("band_block", "global_block"):
-            if (size := getattr(self, name)) not in (None, *BLOCK_SIZES):
-                sizes = ", ".join(map(str, BLOCK_SIZES))
-                raise UserError(f"tpu.{name} must be one of {sizes}, not {size}.")

@@ -22,6 +22,7 @@ class Chip:
 
     @property
     def usable_bytes(self) -> int:
+        """Gives the memory that a run can count on."""
         return int(self.memory_bytes * _USABLE_SHARE[self.platform])
 
 
@@ -34,8 +35,10 @@ CHIPS = {
 
 
 def known_chip(device_kind: str) -> Chip | None:
+    """Returns the chip that JAX calls `device_kind`, if it is one of `CHIPS`."""
     return next((chip for chip in CHIPS.values() if device_kind in chip.kinds), None)
 
 
 def peak_flops(device_kind: str) -> float | None:
+    """Returns the FLOPs a second of a `device_kind`, if it is known."""
     return chip.flops if (chip := known_chip(device_kind)) else None

@@ -52,7 +52,10 @@ def join(config: RunConfig) -> None:
 
 
 def mesh_axes(config: RunConfig, devices: int, heads: int) -> dict[str, int]:
-    """The axes that the config asks for. Devices that would get no row split the model instead."""
+    """Returns the axes that `config` asks for on so many `devices`.
+
+    Devices that would get no row split the model instead, if that divides its attention `heads`.
+    """
     axes = dataclasses.asdict(config.mesh)
     rows = config.batch_size // config.accumulation
     spare = devices // math.gcd(devices, rows)
@@ -62,10 +65,12 @@ def mesh_axes(config: RunConfig, devices: int, heads: int) -> dict[str, int]:
 
 
 def run_mesh(config: RunConfig, model: ModelConfig) -> Mesh:
+    """Returns the mesh on which a run with `config` trains `model`."""
     return make_mesh(**mesh_axes(config, jax.device_count(), model.num_attention_heads))  # type: ignore[arg-type]
 
 
 def is_primary() -> bool:
+    """Returns whether this is host 0, which alone writes files and logs."""
     return jax.process_index() == 0
 
 
@@ -91,7 +96,7 @@ def on_primary(work: Callable[[], object]) -> None:
 
 
 def as_on_primary(values: dict[str, float]) -> dict[str, float]:
-    """Host 0's values. With many hosts they are rounded to float32."""
+    """Returns host 0's `values` on every host. With many hosts they are rounded to float32."""
     if jax.process_count() == 1:
         return values
     return jax.tree.map(float, multihost_utils.broadcast_one_to_all(values))

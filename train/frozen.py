@@ -18,6 +18,9 @@ from flaxmodels.models import Model, param_shapes
 from flaxmodels.quantization.quantized import scheme_of
 from flaxmodels.sharding import path_names
 
+# A tree of weights, or of their shapes.
+Params = dict[str, Any]
+
 
 @dataclasses.dataclass(frozen=True)
 class Frozen:
@@ -28,32 +31,31 @@ class Frozen:
     commit: str | None = None
 
     def pinned(self, commits: Mapping[str, str]) -> "Frozen":
-        """Tied to its commit on the hub: the one known for its source, or else the latest."""
+        """Returns a copy tied to its source's entry in `commits`, or to the hub's latest."""
         commit = commits.get(self.source) or open_folder(self.source).commit
         return dataclasses.replace(self, commit=commit)
 
-    def with_config(self, config: ModelConfig) -> "Frozen":
-        """Computing as `config` says, whatever the source's own has become."""
-        return dataclasses.replace(self, model=self.model.clone(config=config))
-
-    def read(self, mesh: Mesh | AbstractMesh, seed: int) -> dict[str, Any]:
+    def read(self, mesh: Mesh | AbstractMesh, seed: int) -> Params:
+        """Reads the weights onto `mesh`. `seed` draws a head that the source lacks."""
         return read_weights(self.source, self.model, mesh, seed, self.commit)
 
     def changed(self, name: str) -> UserError:
+        """Returns the error for weights that have changed. `name` is their role in the run."""
         return UserError(
             f"The run's {name}, {self.source}, has other weights than when the run began. Restore "
             "them, and the same command goes on."
         )
 
-    def shapes(self) -> Any:
+    def shapes(self) -> Params:
+        """Returns the shapes and dtypes of the weights as `held` gives them."""
         return self._map(jax.ShapeDtypeStruct.update, param_shapes(self.model))
 
-    def held(self, weights: Any) -> Any:
-        """The weights as a trained model gets its own, so that equal ones give equal results."""
+    def held(self, weights: Params) -> Params:
+        """Casts `weights` as a trained model's are cast, so that equal ones give equal results."""
         return self._map(lambda x, dtype: x.astype(dtype), weights)
 
-    def _map(self, convert: Callable[..., Any], tree: Any) -> Any:
-        def each(path: Any, leaf: Any) -> Any:
+    def _map(self, convert: Callable[..., Any], tree: Any) -> Params:
+        def each(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
             is_kernel = path_names(path)[-1] == "kernel"
             return convert(leaf, dtype=jnp.dtype(self.model.dtype if is_kernel else jnp.float32))
 
@@ -61,6 +63,7 @@ class Frozen:
 
 
 def read_config(source: str, commit: str | None = None) -> ModelConfig:
+    """Returns the model config at `source` and `commit`. An adapter is refused."""
     folder = open_folder(source, revision=commit)
     if not folder.has(CONFIG) and folder.has(ADAPTER_CONFIG):
         raise UserError(
@@ -72,8 +75,11 @@ def read_config(source: str, commit: str | None = None) -> ModelConfig:
 
 def read_weights(
     source: str, model: Model, mesh: Mesh | AbstractMesh, seed: int, commit: str | None = None
-) -> dict[str, Any]:
-    """The model's weights, sharded and in their stored dtype. A head that is new is drawn."""
+) -> Params:
+    """Reads the weights of `model` from `source` at `commit`, onto `mesh` in their stored dtype.
+
+    A head that is new is drawn from `seed`.
+    """
     assert isinstance(mesh, Mesh), "Weights need real devices."
     config, own = model.config, read_config(source, commit)
     # `load` must see the stored head and labels, to know which weights are to be drawn anew.

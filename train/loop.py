@@ -5,7 +5,6 @@ import dataclasses
 import logging
 import math
 import signal
-from typing import Any
 
 import jax
 
@@ -13,12 +12,12 @@ from flaxmodels.errors import UserError
 from flaxmodels.train.cluster import as_on_primary, stop_requests
 from flaxmodels.train.objectives.base import Batch
 from flaxmodels.train.run.best import Best
-from flaxmodels.train.run.checkpoints import Record, Saver, way_back
+from flaxmodels.train.run.checkpoints import CheckpointMetadata, Saver, way_back
 from flaxmodels.train.run.feeds import Feed
 from flaxmodels.train.run.folder import RunFolder
 from flaxmodels.train.run.logs import Line, Logs
 from flaxmodels.train.run.monitor import Monitor
-from flaxmodels.train.step import TrainState, TrainStep
+from flaxmodels.train.step import Metrics, TrainState, TrainStep
 
 _logger = logging.getLogger(__name__)
 
@@ -36,10 +35,10 @@ class Loop:
     saver: Saver
     logs: Logs | None
     state: TrainState
-    position: Record
+    position: CheckpointMetadata
     best: Best | None
     _skipped_in_a_row: int = 0
-    _updates: dict[tuple[int, ...], Any] = dataclasses.field(default_factory=dict)
+    _updates: dict[tuple[int, ...], jax.stages.Compiled] = dataclasses.field(default_factory=dict)
 
     def run_to(self, end: int) -> signal.Signals | None:
         """Trains and saves until step `end`, or until a signal, which it returns."""
@@ -88,12 +87,13 @@ class Loop:
         return stopped_by
 
     def save(self) -> None:
+        """Starts to save the state at `position`, and uploads the logs that lead up to it."""
         if self.logs:
             self.logs.upload()
-        best = self.best and self.best.record
+        best = self.best and self.best.metadata
         self.saver.save(self.state, self.position, best.step if best else None)
 
-    def _compiled(self, monitor: Monitor, batch: Batch) -> Any:
+    def _compiled(self, monitor: Monitor, batch: Batch) -> jax.stages.Compiled:
         if (shape := batch["input_ids"].shape) not in self._updates:
             if self.logs and not self._updates:
                 _logger.info("Compiling the step.")
@@ -114,7 +114,12 @@ class Loop:
         return any(every and step % every == 0 for every in (config.every, config.keep_every))
 
     def _read(
-        self, monitor: Monitor, step: int, metrics: Any, evaluate: bool = False, last: bool = False
+        self,
+        monitor: Monitor,
+        step: int,
+        metrics: Metrics,
+        evaluate: bool = False,
+        last: bool = False,
     ) -> None:
         finite = bool(metrics["finite"])
         self._skipped_in_a_row = 0 if finite else self._skipped_in_a_row + 1

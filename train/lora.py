@@ -6,7 +6,7 @@ any layer axis. Kernels that PyTorch fuses share the first one's A, since PEFT s
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -74,7 +74,10 @@ class Lora:
         ]
 
     def init(self, key: jax.Array, params: Params) -> Params:
-        """What is trained, given all the weights. It starts as PEFT's does, and changes nothing."""
+        """Returns the weights to train, given all `params`.
+
+        `key` draws A as PEFT does. B is zero, so at first the model is unchanged.
+        """
         factors = {}
         for number, module in enumerate(self._modules):
             (outputs, inputs), first = module.block, module.paths[0]
@@ -88,11 +91,16 @@ class Lora:
         return {LORA: traverse_util.unflatten_dict(factors, sep="/"), **whole}
 
     def base_of(self, params: Params) -> Params:
-        """What stays frozen, given all the weights."""
+        """Returns the part of all `params` that stays frozen."""
         return params["model"] if self._whole else params
 
-    def adapted(self, trained: Params, base: Params, combine: Any = LowRank) -> Params:
-        """The model's tree, with `combine(kernel, A, scale × B)` for each adapted kernel."""
+    def adapted(
+        self, trained: Params, base: Params, combine: Callable[..., Any] = LowRank
+    ) -> Params:
+        """Returns the model's tree, from the `trained` weights and the frozen `base`.
+
+        Each adapted kernel becomes `combine(kernel, A, scale × B)`.
+        """
         factors = traverse_util.flatten_dict(trained[LORA], sep="/")
         flat = stored.flatten(base, self._base_head)
         for module in self._modules:
@@ -104,21 +112,14 @@ class Lora:
         return stored.unflatten(flat, self._head) | whole
 
     def merged(self, trained: Params, base: Params) -> Params:
-        """Plain weights, in float32, since bfloat16 would round much of the update away."""
+        """Returns `base` with `trained` added, in float32: bfloat16 would round much of it away."""
         merge = functools.partial(self.adapted, combine=_merged)
         return jax.jit(lambda *trees: jax.tree.map(jnp.float32, merge(*trees)))(trained, base)
 
     def files(
         self, trained: Params, base: str, commit: str | None = None, is_multimodal: bool = False
     ) -> dict[str, bytes]:
-        """Returns PEFT's files, by name.
-
-        Args:
-            trained: the trained weights, on the host.
-            base: the name of the base.
-            commit: the base's commit, if it is on the hub.
-            is_multimodal: whether the model is only the text half of the base.
-        """
+        """Returns PEFT's files for `trained` weights on the host, naming `base` at `commit`."""
         targets = sorted(
             {x.names[0].split(".", 2)[2].removesuffix(".weight") for x in self._modules}
         )

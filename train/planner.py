@@ -25,10 +25,10 @@ from flaxmodels.train.objectives import (
     make_objective,
     objective_class,
 )
-from flaxmodels.train.objectives.base import exported
+from flaxmodels.train.objectives.base import Params, exported
 from flaxmodels.train.planning.limits import check_step
 from flaxmodels.train.planning.memory import memory_per_device
-from flaxmodels.train.run.start import branch_start
+from flaxmodels.train.run.start import branch_checkpoint
 from flaxmodels.train.step import TrainStep
 
 _logger = logging.getLogger(__name__)
@@ -85,8 +85,8 @@ def plan(
     """Sizes a run, and lowers its step, without an accelerator or any data.
 
     Args:
-        config: as for `train`.
-        overrides: as for `train`.
+        config: a preset's name, a YAML file or a `RunConfig`.
+        overrides: `key=value` texts, or a mapping from dotted keys to values.
         topology: such as v5e-256, v5p-512, v6e-64, h100-8, or 4xv5e-64 for four slices.
         mfu: the share of the chips' peak that the time is reckoned at.
     """
@@ -99,7 +99,7 @@ def plan(
             "from its records: try a few steps instead, with stop_at=3."
         )
     chip, devices, slices = _parse(topology)
-    branch = branch_start(config) if config.branch != REQUIRED else None
+    branch = branch_checkpoint(config) if config.branch != REQUIRED else None
     model = run_model_config(config)
     axes = cluster.mesh_axes(config, devices, model.num_attention_heads)
     shape = mesh_shape(devices, slices, chip.platform, **axes)
@@ -119,7 +119,7 @@ def plan(
         return plan(config, {"attention": "xla"}, topology=topology, mfu=mfu)
 
     memory, usable = memory_per_device(step), chip.usable_bytes
-    from_step = branch.record.step if branch else 0
+    from_step = branch.metadata.step if branch else 0
     steps = max(config.last_step(step.steps) - from_step, 0)
     tokens = steps * config.batch_size * config.data.length
     token_flops = step.objective.flops_per_token(config.data.length)
@@ -175,5 +175,5 @@ def _parse(topology: str) -> tuple[Chip, int, int]:
     return chip, slices * count // chip.cores, slices
 
 
-def _size(tree: Any) -> int:
+def _size(tree: Params) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(tree))

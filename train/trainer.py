@@ -14,29 +14,30 @@ from flaxmodels.configs.run import REQUIRED, RunConfig
 from flaxmodels.configs.run_files import load_run_config, to_yaml
 from flaxmodels.errors import UserError
 from flaxmodels.io.folders import open_folder
+from flaxmodels.io.layout import kept_steps
 from flaxmodels.io.writing import check_destination, write_file
 from flaxmodels.loading.loader import usage_files
 from flaxmodels.ops import trust
 from flaxmodels.train import cluster
 from flaxmodels.train.data.layout import BatchLayout
-from flaxmodels.train.frozen import read_weights
 from flaxmodels.train.loop import Loop
 from flaxmodels.train.objectives import (
     Objective,
+    RecordObjective,
     SpecialTokens,
     TextObjective,
     make_objective,
     objective_class,
 )
-from flaxmodels.train.objectives.base import BASE
-from flaxmodels.train.run import checkpoints, prepare, start
+from flaxmodels.train.run import checkpoints, prepare
 from flaxmodels.train.run.best import Best
-from flaxmodels.train.run.checkpoints import Record, Saver
+from flaxmodels.train.run.checkpoints import Saver
 from flaxmodels.train.run.export import export
 from flaxmodels.train.run.feeds import Feed, RecordFeed, TextFeed
 from flaxmodels.train.run.folder import RunFolder
 from flaxmodels.train.run.logs import Line, Logs, wandb_module
-from flaxmodels.train.step import TrainState, TrainStep
+from flaxmodels.train.run.start import Start, find_start
+from flaxmodels.train.step import TrainStep
 
 _logger = logging.getLogger(__name__)
 
@@ -82,7 +83,7 @@ def train(
                 f"Host {jax.process_index()} cannot see {run.root}: hosts must share it."
             )
         with _explaining_device_errors(run):
-            return _train(start.with_inherited_data(config, run), run, stack)
+            return _train(find_start(config, run), run, stack)
 
 
 @contextlib.contextmanager
@@ -92,7 +93,7 @@ def _opened(config: RunConfig, run: RunFolder) -> Iterator[None]:
     with run.claimed() as discard:
         others_read = False
         try:
-            _prepare(start.with_inherited_data(config, run), run)
+            _prepare(find_start(config, run), run)
             others_read = jax.process_count() > 1
             yield
         except UserError:
@@ -101,101 +102,70 @@ def _opened(config: RunConfig, run: RunFolder) -> Iterator[None]:
             raise
 
 
-def _prepare(config: RunConfig, run: RunFolder) -> None:
+def _prepare(start: Start, run: RunFolder) -> None:
     check_destination(run.export, overwrite=True)
-    if start.own_start(config, run):
+    if start.resumes:
         return
     if run.export.exists():
         raise UserError(f"{run.root} has an export but no checkpoint. Give a new out.")
-    branch = start.branch_start(config)
-    prepare.prepare(config, run, branch)
-    if branch:
-        start.warn_of_new_order(config, branch)
+    prepare.prepare(start, run)
+    start.warn_of_new_order()
 
 
-def _train(config: RunConfig, run: RunFolder, stack: contextlib.ExitStack) -> TrainResult:
-    own = start.own_start(config, run)
-    origin = own or start.branch_start(config)
-    init = origin.record.init if origin else config.init
-    train_step, feed = step_and_feed(dataclasses.replace(config, init=init, branch=None), run)
-    steps = train_step.steps
-    end = config.last_step(steps)
-
-    position = Record(0, 0, feed.tokens, config.flat(), digest=feed.digest, init=init)
-    if origin:
-        position = _going_on(position, origin, config, is_own=own is not None)
-    if position.step > end:
-        key = "stop_at" if end < steps else "steps" if config.steps else "epochs"
-        raise UserError(f"{key} ends the run at step {end}, but it has reached {position.step}.")
+def _train(start: Start, run: RunFolder, stack: contextlib.ExitStack) -> TrainResult:
+    config = start.config
+    train_step, feed = step_and_feed(start, run)
+    first_row, end = start.first_row(feed), start.last_step(train_step.steps)
     best = _best_so_far(config, run, train_step.objective, feed)
-    commits = _pin_frozen(train_step, origin)
-    state = first_state(train_step, origin)
-    frozen = _frozen_checksums(train_step, state, origin, is_own=own is not None)
-    position = dataclasses.replace(position, frozen=frozen, commits=commits)
+    state = start.state(train_step)
+    position = start.position(train_step, feed, state, first_row)
 
     logs = None
     if cluster.is_primary():
         write_file(run.config, to_yaml(config).encode())
-        logs = stack.enter_context(contextlib.closing(Logs(config, run, position.step)))
-        _announce(train_step, feed, origin, end)
+        logs = stack.enter_context(contextlib.closing(Logs(config, run, start.step)))
+        _announce(train_step, feed, start, end)
     saver = stack.enter_context(contextlib.closing(Saver(run.checkpoints, config.checkpoint)))
     loop = Loop(train_step, feed, run, saver, logs, state, position, best)
-    del state
-    if origin and not own:
+    del state  # The first step donates it.
+    if start.origin and not start.resumes:
         loop.save()  # The other run may delete the step that this one came from.
-    stopped_by = loop.run_to(end) if position.step < end else None
+    stopped_by = loop.run_to(end) if start.step < end else None
     result = TrainResult(loop.position.step, logs.last if logs else {}, None, stopped_by)
     if stopped_by:
         return result
 
-    chosen = best.record if best and best.record else loop.position
-    params = loop.state.params
+    winner, params = best.metadata if best else None, loop.state.params
     del loop  # Only the weights are exported, and the best step's need room.
-    if chosen.step != result.step:
+    if winner and winner.step != result.step:
         del params
-        checkpoint = run.checkpoints / str(chosen.step)
+        checkpoint = run.checkpoints / str(winner.step)
         params = checkpoints.restore(checkpoint, train_step.abstract_state).params
     export(train_step, params, run, position)
-    measures = {"step": chosen.step, **chosen.held_out} if best and best.record else None
+    measures = {"step": winner.step, **winner.held_out} if winner else None
     return dataclasses.replace(result, export=os.fspath(run.export), best=measures)
 
 
-def step_and_feed(config: RunConfig, run: RunFolder) -> tuple[TrainStep, Feed]:
-    """Those of a prepared run. The step's config counts in steps."""
+def step_and_feed(start: Start, run: RunFolder) -> tuple[TrainStep, Feed]:
+    """Builds the step and the feed of a prepared `run`. The step's config counts in steps."""
+    config = dataclasses.replace(start.config, init=start.init, branch=None)
     (model, tokenizer), files = prepare.read_model(run), usage_files(open_folder(run.model))
     mesh = cluster.run_mesh(config, model)
     layout = BatchLayout(config.batch_size, config.accumulation, mesh)
     on_text = issubclass(objective_class(config), TextObjective)
     special = prepare.special_tokens(tokenizer) if on_text else SpecialTokens()
-    objective: Any = make_objective(config, model, special, files)
-    if config.objective.teacher and (taught_as := run.teachers_config()):
-        objective.teacher = objective.teacher.with_config(taught_as)
+    objective = make_objective(config, model, special, files, run.teachers_config())
     feed: Feed
-    if on_text:
+    if isinstance(objective, TextObjective):
         corpus = prepare.open_corpus(config, run, tokenizer)
         feed = TextFeed(config, corpus, objective, layout, special)
         largest = None
     else:
+        assert isinstance(objective, RecordObjective)
         feed = RecordFeed(config, objective, layout, tokenizer)
         largest = feed.training.largest()
     config = dataclasses.replace(config, steps=config.total_steps(feed.rows_per_epoch), epochs=None)
-    return TrainStep(config, mesh, objective, largest), feed
-
-
-def _going_on(fresh: Record, origin: start.Start, config: RunConfig, is_own: bool) -> Record:
-    saved = origin.record
-    if is_own and saved.digest != fresh.digest:
-        raise UserError(
-            "The files of data.train or data.eval have changed since the run began. Restore them, "
-            "or branch from this run."
-        )
-    if is_own and not fresh.digest and saved.tokens != fresh.tokens:
-        raise UserError(
-            f"data.train had {saved.tokens} tokens and now has {fresh.tokens}. Restore the stores, "
-            "or branch from this run."
-        )
-    rows = saved.rows if fresh.digest else origin.first_row(config.data.length)
-    return dataclasses.replace(fresh, step=saved.step, rows=rows)
+    return TrainStep(config, mesh, objective, largest, start.commits), feed
 
 
 def _best_so_far(
@@ -207,40 +177,12 @@ def _best_so_far(
     if not name or not feed.has_held_out:
         return None
     best = Best(f"eval_{name.removeprefix('eval_')}")
-    steps = checkpoints.kept_steps(run.checkpoints)
-    best.consider(checkpoints.read_record(run.checkpoints / str(step)) for step in steps)
+    steps = kept_steps(run.checkpoints)
+    best.consider(checkpoints.read_metadata(run.checkpoints / str(step)) for step in steps)
     return best
 
 
-def first_state(train_step: TrainStep, origin: start.Start | None) -> TrainState:
-    config = train_step.config
-    if origin:
-        state = checkpoints.restore(origin.checkpoint, train_step.abstract_state)
-        return dataclasses.replace(state, frozen=train_step.frozen())
-    if not config.init:
-        return train_step.init_state()
-    model, mesh = train_step.objective.model, train_step.mesh
-    return train_step.init_state(read_weights(config.init, model, mesh, config.seed))
-
-
-def _pin_frozen(train_step: TrainStep, origin: start.Start | None) -> dict[str, str]:
-    models, commits = train_step.frozen_models, origin.record.commits if origin else {}
-    models |= {name: each.pinned(commits) for name, each in models.items()}
-    return {each.source: each.commit for each in models.values() if each.commit}
-
-
-def _frozen_checksums(
-    train_step: TrainStep, state: TrainState, origin: start.Start | None, is_own: bool
-) -> dict[str, int]:
-    found = {name: int(checkpoints.checksum(weights)) for name, weights in state.frozen.items()}
-    for name, frozen in train_step.frozen_models.items():
-        # A branch may take another teacher, but its weights belong to their base.
-        if origin and (is_own or name == BASE) and origin.record.frozen.get(name) != found[name]:
-            raise frozen.changed(name)
-    return found
-
-
-def _announce(train_step: TrainStep, feed: Feed, origin: start.Start | None, end: int) -> None:
+def _announce(train_step: TrainStep, feed: Feed, start: Start, end: int) -> None:
     config = train_step.config
     size = sum(leaf.size for leaf in jax.tree.leaves(train_step.abstract_state.params))
     axes = " × ".join(f"{count} {name}" for name, count in train_step.mesh.shape.items())
@@ -252,8 +194,8 @@ def _announce(train_step: TrainStep, feed: Feed, origin: start.Start | None, end
     _logger.info(
         f"The layers run with remat={config.remat} and unroll={str(config.unroll).lower()}."
     )
-    if origin:
-        _logger.info(f"Going on from {origin.checkpoint}.")
+    if start.origin:
+        _logger.info(f"Going on from {start.origin.path}.")
     if config.data.holdout and not feed.has_held_out:
         _logger.warning("There is no held-out loss: the data has too few rows for data.holdout.")
 

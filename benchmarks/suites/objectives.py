@@ -98,9 +98,10 @@ def _our_step(job: Job) -> Call:
     from flaxmodels.train import trainer
     from flaxmodels.train.run import prepare
     from flaxmodels.train.run.folder import RunFolder
+    from flaxmodels.train.run.start import Start
 
-    config = load_run_config(job.preset, job.our_settings() | {"steps": 10**6})
-    prepare.prepare(config, run := RunFolder(new_path()), None)
-    step, feed = trainer.step_and_feed(config, run)
+    start = Start(load_run_config(job.preset, job.our_settings() | {"steps": 10**6}))
+    prepare.prepare(start, run := RunFolder(new_path()))
+    step, feed = trainer.step_and_feed(start, run)
     with feed.batches(0, 1) as batches:
-        return steps.ours(step, trainer.first_state(step, None), next(batches))
+        return steps.ours(step, start.state(step), next(batches))

@@ -39,7 +39,7 @@ def _our_saving(small: bool) -> Callable[..., Call]:
 
     def call(folder: Path | None = None) -> Call:
         saver = checkpoints.Saver(epath.Path(out := folder or new_path()), step.config.checkpoint)
-        saver.save(state, checkpoints.Record(1, 1, [], step.config.flat()))
+        saver.save(state, checkpoints.CheckpointMetadata(1, 1, [], step.config.flat()))
         saver.close()
         return partial(_our_restored, step, out)
 

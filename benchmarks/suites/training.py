@@ -99,8 +99,10 @@ def _ours(batch: int, dtype: str, attention: str = "auto") -> Call:
 
 
 def _ours_mixed(batch: int) -> Call:
+    from flaxmodels.train.planning.random_batches import random_batch
+
     step = our_step({"batch_size": batch})
-    return steps.ours(step, our_state(step), step.random_batch())
+    return steps.ours(step, our_state(step), random_batch(step.config, step.objective, step.layout))
 
 
 def _theirs(batch: int, dtype: str, attention: str, compiled: bool) -> Call:

@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import logging
 import os
 import sys
+import traceback
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -29,7 +31,8 @@ def train(config: Config, settings: Settings = None, json: JsonFlag = False) -> 
     from flaxmodels.train.run.monitor import held_out_summary
 
     try:
-        with _stdout_on_stderr() if run_config.distributed else contextlib.nullcontext():
+        stdout = _stdout_on_stderr() if run_config.distributed else contextlib.nullcontext()
+        with stdout, without_orbax_tracebacks():
             result = flaxmodels.train.train(run_config)
     except OSError as error:
         if not (run_config.distributed or isinstance(error, SaveError)):
@@ -55,6 +58,32 @@ def train(config: Config, settings: Settings = None, json: JsonFlag = False) -> 
         print(printable(f"Exported {which} to {result.export}."))
     if result.stopped_by:
         raise typer.Exit(128 + result.stopped_by)
+
+
+@contextlib.contextmanager
+def without_orbax_tracebacks() -> Iterator[None]:
+    """Keeps Orbax's threads from burying our one message about a failed save or read.
+
+    Each read that was under way reports as late as Python's exit, so after a failure the hook
+    stays. It lets all other reports through.
+    """
+    earlier, logger = sys.unraisablehook, logging.getLogger("absl")
+
+    def hook(report: Any) -> None:
+        frames = [frame.f_code for frame, _ in traceback.walk_tb(report.exc_traceback)]
+        if not any("orbax" in x.co_filename or x.co_name == "call_soon_threadsafe" for x in frames):
+            earlier(report)
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return record.levelno < logging.ERROR or "orbax" not in record.pathname
+
+    sys.unraisablehook = hook
+    logger.addFilter(is_shown)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_shown)
+    sys.unraisablehook = earlier
 
 
 @contextlib.contextmanager

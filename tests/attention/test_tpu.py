@@ -161,7 +161,7 @@ def test_a_jitted_function_is_traced_again_for_other_run_keys():
 
 
 def test_a_block_size_that_splash_lacks_is_refused():
-    with pytest.raises(UserError, match=r"tpu\.band_block must be one of 128, .*not 100"):
+    with pytest.raises(UserError, match=r"tpu\.band_block = 100: .* one of \(128, "):
         TpuConfig(band_block=100)
 
 

@@ -1,3 +1,4 @@
+import copy
 import json
 
 import numpy as np
@@ -6,6 +7,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from flaxmodels.configs.run import ObjectiveConfig, OptimizerConfig, RunConfig
 from flaxmodels.configs.run_files import load_run_config, presets, to_yaml
 from flaxmodels.errors import UserError
 from tests.support.fuzzing import altered, capped, damaged, fuzz, odd_values
@@ -53,21 +55,24 @@ def test_weights_to_start_from_replace_the_presets_model_but_not_a_stages_change
         ("learning_rate=1", "Did you mean optimizer.learning_rate"),
         ("mesh=8", "Did you mean mesh.replica or"),
         ("steps", "written key=value"),
-        ("steps=many", "steps=many: Input should be a valid integer"),
-        ("steps=0", "steps must be at least 1"),
+        ("steps=many", "steps = 'many': Input should be a valid integer"),
+        ("steps=0", "steps = '0': Input should be greater than 0"),
         ("steps=null", "one of steps and epochs"),
-        ("dtype=float16", "dtype=float16: Input should be 'float32' or 'bfloat16'"),
-        ("optimizer.learning_rate=nan", "optimizer.learning_rate must be above 0"),
-        ("objective.mask_ratios=[0.5, 0.1]", "mask_ratios must be rising"),
+        ("dtype=float16", "dtype = 'float16': Input should be 'float32' or 'bfloat16'"),
+        (
+            "optimizer.learning_rate=nan",
+            "optimizer.learning_rate = 'nan': Input should be a finite",
+        ),
+        ("objective.mask_ratios=[0.5, 0.1]", "mask_ratios = .*should be rising"),
         ("objective.mask_ratios=[0.1, 0.2, 0.3]", "row_shares must be a count"),
-        ("data.train={a: 0}", "weight of a must be above 0"),
+        ("data.train={a: 0}", "data.train.a = 0: Input should be a finite weight above 0"),
         ("data.train=[a", "data.train is not valid YAML"),
         ("accumulation=5", "must divide batch_size"),
         ("cluster.processes=2", "need distributed=true"),
-        ("cluster.coordinator=localhost:99999", "must be HOST:PORT"),
-        ("batch_size=1000000000000", "batch_size must be at most 1,048,576"),
-        ("optimizer.weight_decay=inf", "weight_decay must be at most"),
-        ("data.holdout=1e-320", "data.holdout must be 0, or from"),
+        ("cluster.coordinator=localhost:99999", "cluster.coordinator = .*should be HOST:PORT"),
+        ("batch_size=1000000000000", "batch_size = .*less than or equal to 1048576"),
+        ("optimizer.weight_decay=inf", "weight_decay = 'inf': Input should be less than"),
+        ("data.holdout=1e-320", "data.holdout = .*should be 0, or 1e-12 to"),
         ("model.x=!!set {a}", "must hold text, numbers or lists, not set"),
         ("out=a\0b", "holds a NUL"),
     ],
@@ -75,6 +80,20 @@ def test_weights_to_start_from_replace_the_presets_model_but_not_a_stages_change
 def test_a_bad_setting_is_named(setting, message):
     with pytest.raises(UserError, match=message):
         load_run_config("tiny-mlm", [setting])
+
+
+def test_a_config_built_in_python_is_checked_like_a_file(tmp_path):
+    with pytest.raises(UserError, match=r"optimizer\.beta1 = 1: Input should be less than 1"):
+        OptimizerConfig(beta1=1)
+    with pytest.raises(UserError, match="dtype = 'half': Input should be 'float32' or"):
+        RunConfig(steps=1, dtype="half")
+    with pytest.raises(UserError, match=r"objective\.beta is a setting of dpo, not sft"):
+        ObjectiveConfig("sft", beta=1)
+    config = RunConfig(out=tmp_path, steps=np.int64(2), objective=ObjectiveConfig("dpo", beta=1))
+    assert (config.out, config.objective.beta) == (str(tmp_path), 1)
+    assert load_run_config(config) == config == copy.deepcopy(config)
+    unknown = ObjectiveConfig("later")
+    assert copy.deepcopy(unknown) == unknown
 
 
 @pytest.mark.parametrize(

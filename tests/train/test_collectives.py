@@ -10,6 +10,7 @@ import pytest
 from flaxmodels.configs.run_files import load_run_config
 from flaxmodels.sharding import make_mesh
 from flaxmodels.train import TrainStep, step
+from flaxmodels.train.planning.random_batches import random_batch
 from tests.train.tiny import tiny_config
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -43,7 +44,9 @@ def first_step(config, mesh):
     """The step's compiled program, and Adam's first moments, which are a tenth of the gradient."""
     train_step = TrainStep(config, mesh)
     program = train_step.lower().compile()
-    state, _ = program(train_step.init_state(), train_step.random_batch())
+    state, _ = program(
+        train_step.init_state(), random_batch(config, train_step.objective, train_step.layout)
+    )
     return program, jax.device_get(state.optimizer[0].mu)
 
 

@@ -121,13 +121,13 @@ def run(tmp_path_factory):
 def reopen(run, config, tokenizer):
     """All that a resumed run and a branch read before the arrays."""
     branch = load_run_config(config, {"branch": run.root, "data.train": "???"})
-    start.with_inherited_data(branch, run)
-    start.branch_start(branch).first_row(32)
+    start.find_start(branch, RunFolder(run.root.with_name("branch")))
+    start.branch_checkpoint(branch).first_row(32)
     with run.claimed():
         corpus = prepare.open_corpus(config, run, tokenizer)
         with contextlib.closing(Logs(config, run, 2)) as logs:
             held_out_summary(logs.last)
-        return start.own_start(config, run).record.step, len(corpus[0].input_ids)
+        return start.find_start(config, run).step, len(corpus[0].input_ids)
 
 
 @fuzz(30)

@@ -23,6 +23,7 @@ from flaxmodels.train import TrainStep, prune, train
 from flaxmodels.train.data.bpe import train_tokenizer
 from flaxmodels.train.data.rows import Row
 from flaxmodels.train.objectives import CausalLM, MaskedLM, SpecialTokens, vocabulary_loss
+from flaxmodels.train.planning.random_batches import random_batch
 from tests.support.helpers import VOCAB_SIZE, assert_close, tiny_model, tiny_torch_model
 from tests.train import tiny
 
@@ -130,7 +131,7 @@ def test_the_teacher_is_sharded_and_the_loss_the_same_on_a_mesh(teacher):
     def first_step(mesh, accumulation):
         config = tiny.tiny_config({"objective.teacher": teacher, "accumulation": accumulation})
         step = TrainStep(config, mesh)
-        state, metrics = step(step.init_state(), step.random_batch())
+        state, metrics = step(step.init_state(), random_batch(config, step.objective, step.layout))
         return state, [metrics["loss"], metrics["gradient_norm"]]
 
     _, expected = first_step(make_mesh(devices=jax.devices()[:1]), 1)

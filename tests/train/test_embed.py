@@ -16,7 +16,7 @@ from flaxmodels.sharding import make_mesh
 from flaxmodels.train import TrainStep, train
 from flaxmodels.train.data.examples import Example, collate
 from flaxmodels.train.objectives.contrastive import info_nce
-from flaxmodels.train.objectives.embed import Embed
+from flaxmodels.train.objectives.embed import EmbedTexts
 from tests.support.checkpoints import tiny_loaded
 from tests.support.helpers import assert_close
 from tests.train.tuning import (
@@ -144,7 +144,7 @@ def test_a_passage_prompt_is_the_documents(init):
         tuning_config("embed", init, "unread"),
         tiny_loaded("modernbert", "none").model,
     )
-    files = Embed(settings, model, embedding_files(config, 32)).export_files(None)
+    files = EmbedTexts(settings, model, embedding_files(config, 32)).export_files(None)
     assert embedding_config(files).prompts == {"query": "Q:", "passage": "T:", "document": "T:"}
 
 

@@ -92,10 +92,12 @@ def test_d2_the_best_step_is_exported_whatever_was_stopped_or_pruned(config, tmp
 def test_a_measure_has_its_direction_and_the_loss_decides_a_tie(measure, values, step):
     best = Best(f"eval_{measure}")
     best.consider(
-        checkpoints.Record(at, 0, [], {}, held_out={best.measure: value, "eval_loss": loss})
+        checkpoints.CheckpointMetadata(
+            at, 0, [], {}, held_out={best.measure: value, "eval_loss": loss}
+        )
         for at, (value, loss) in enumerate(zip(values, [0.9, 0.5, 0.7], strict=True))
     )
-    assert best.record.step == step
+    assert best.metadata.step == step
 
 
 @pytest.mark.slow

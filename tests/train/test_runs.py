@@ -19,6 +19,7 @@ from orbax.checkpoint._src.handlers import json_checkpoint_handler
 
 import flaxmodels as fm
 from flaxmodels.cli import main
+from flaxmodels.cli.train import without_orbax_tracebacks
 from flaxmodels.configs.run_files import to_yaml
 from flaxmodels.errors import UserError
 from flaxmodels.sharding import make_mesh
@@ -149,7 +150,7 @@ def restored(config, out, mesh):
 def test_d2_resuming_late_reads_no_earlier_row(config, halfway, at):
     run, settings = RunFolder(halfway), config(halfway, {"steps": at + 2})
     _, state, _ = restored(settings, halfway, make_mesh())
-    record = checkpoints.read_record(run.checkpoints / "5")
+    record = checkpoints.read_metadata(run.checkpoints / "5")
     with contextlib.closing(checkpoints.Saver(run.checkpoints, settings.checkpoint)) as saver:
         later = dataclasses.replace(record, step=at, rows=16 * at)
         saver.save(state.replace(step=state.step + at - 5), later)
@@ -219,8 +220,13 @@ def test_a_damaged_checkpoint_is_named_with_the_way_back(config, finished, damag
     monkeypatch.setattr(sys, "unraisablehook", (stray_tracebacks := []).append)
     damage(finished / "checkpoints/10")
     before = contents(finished)
-    with pytest.raises(UserError, match=r"checkpoints/10 is damaged.*go on from step 5"):
+    with (
+        pytest.raises(UserError, match=r"checkpoints/10 is damaged.*go on from step 5"),
+        without_orbax_tracebacks(),
+    ):
+        hook = sys.unraisablehook
         train(config(finished))
+    assert sys.unraisablehook is hook, "Only the command replaces the hook."
     gc.collect()  # This ends the reads that were under way beside the one that failed.
     assert not stray_tracebacks
     assert contents(finished) == before
@@ -282,13 +288,13 @@ def test_the_long_stage_continues_a_run_with_another_length_and_base(unbroken, t
         1e4,
     ]
     assert list(losses(tmp_path)) == [11, 12]
-    assert checkpoints.read_record(epath.Path(tmp_path / "checkpoints/12")).rows == 40 + 2 * 4
+    assert checkpoints.read_metadata(epath.Path(tmp_path / "checkpoints/12")).rows == 40 + 2 * 4
 
 
 @pytest.mark.slow
 def test_the_step_count_mesh_and_logging_may_change(config, finished, unbroken):
     changes = {"mesh.replica": 2, "mesh.tensor": 2, "accumulation": 2, "log.every": 4}
-    rows = sum(checkpoints.read_record(epath.Path(unbroken / "checkpoints/10")).tokens) / 15
+    rows = sum(checkpoints.read_metadata(epath.Path(unbroken / "checkpoints/10")).tokens) / 15
     result = train(config(finished, {"epochs": 2, "steps": None, **changes}))
     assert result.step == pytest.approx(2 * 0.9 * rows / 16, abs=1) and result.step > 12
     assert [line["step"] for line in read_metrics(finished)][9:11] == [10, 12]

@@ -21,7 +21,7 @@ Pair = tuple[str, str]
 
 
 def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
-    """A tokenizer with UltraBERT's special tokens, and at most `vocab_size` in all."""
+    """Learns up to `vocab_size` tokens from `texts`, with UltraBERT's special tokens among them."""
     vocabulary = dict.fromkeys([*_SPECIAL, *BYTE_ALPHABET.values()])
     if vocab_size < len(vocabulary):
         raise UserError(f"A new tokenizer needs model.vocab_size of {len(vocabulary)} or more.")

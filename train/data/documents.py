@@ -19,7 +19,10 @@ _LINE_END = re.compile(r"(?<=\S)\n")
 
 
 def read_pieces(path: epath.Path, text_field: str) -> Iterator[Piece]:
-    """A text file is one document; a record's `text_field` is one. An empty one is ("", True)."""
+    """Yields the documents in the file at `path`, piece by piece.
+
+    A text file is one document, and so is each record's `text_field`. An empty one is ("", True).
+    """
     if is_plain_text(path):
         yield from _pieces(f"\n{line}" if n else line for n, line in enumerate(file_lines(path)))
         return

@@ -36,6 +36,7 @@ class Example:
 
     @property
     def size(self) -> int:
+        """Counts the tokens of all the texts."""
         return sum(map(len, self.texts))
 
 

@@ -33,12 +33,12 @@ class BatchLayout:
         self.sharding = NamedSharding(mesh, PartitionSpec(None, RULES["batch"]))
 
     def local_shards(self) -> list[int]:
-        """The shards that this host's devices hold."""
+        """Returns the shards that this host's devices hold."""
         places = self.sharding.addressable_devices_indices_map((1, self.shards)).values()
         return sorted({place[1].start or 0 for place in places})  # type: ignore[index]
 
     def local_rows(self) -> list[int]:
-        """This host's rows of a batch, group by group."""
+        """Returns this host's rows of a batch, group by group."""
         return [
             (micro * self.shards + shard) * self.rows + row
             for shard in self.local_shards()
@@ -47,7 +47,7 @@ class BatchLayout:
         ]
 
     def abstract(self, group: Arrays) -> dict[str, jax.ShapeDtypeStruct]:
-        """The shapes of a batch whose groups are like `group`."""
+        """Returns the shapes of a batch whose groups are like `group`."""
         return {
             name: jax.ShapeDtypeStruct(
                 (self.accumulation, self.shards * len(x), *x.shape[1:]),
@@ -60,7 +60,7 @@ class BatchLayout:
     def assemble(
         self, examples: Sequence[Any], collate: Callable[[Sequence[Any]], Arrays]
     ) -> dict[str, jax.Array]:
-        """The global batch, from the examples of `local_rows`."""
+        """Returns the global batch of the `examples` of `local_rows`. `collate` makes a group."""
         groups = [
             collate(examples[at : at + self.rows]) for at in range(0, len(examples), self.rows)
         ]

@@ -20,22 +20,24 @@ _PROBE = "In 2024,  12 Caf\u00e9s (cafe\u0301s) can't\n\n\tSELL 1234567 \u4e2d\u
 
 
 def shard_name(shard: int, shards: int) -> str:
+    """Returns the file stem of number `shard` among so many `shards`."""
     return f"{shard:05d}-of-{shards:05d}"
 
 
 def shards_among(files: Sequence[epath.Path]) -> list[tuple[int, int]]:
-    """(shard, of how many) for each shard that has been begun."""
+    """Returns (shard, of how many) for each shard that `files` show to be begun."""
     matches = filter(None, (_SHARD.fullmatch(path.name) for path in files))
     return sorted({(int(match[1]), int(match[2])) for match in matches})
 
 
 def fingerprint(tokenizer: Tokenizer) -> str:
-    """Equal for tokenizers that give the same ids, however their files are written."""
+    """Returns a digest of the ids that `tokenizer` gives, however its files are written."""
     probe = tokenizer.encode(_PROBE, add_special_tokens=False)
     return _digest([sorted(tokenizer.get_vocab().items()), probe])
 
 
 def describe(tokenizer: Tokenizer, inputs: Sequence[epath.Path], text_field: str) -> dict[str, Any]:
+    """Returns the manifest of a store that `tokenizer` makes of the `text_field` of `inputs`."""
     stats = ((path.name, path.stat()) for path in inputs)
     return {
         "format": _FORMAT,
@@ -47,12 +49,15 @@ def describe(tokenizer: Tokenizer, inputs: Sequence[epath.Path], text_field: str
 
 
 def read_manifest(stem: str) -> dict[str, Any] | None:
-    """None for a store that another program wrote."""
+    """Returns the manifest of the store at `stem`, or None if another program wrote the store."""
     return read_versioned(epath.Path(f"{stem}.json"), _FORMAT, _VERSION)
 
 
 def read_versioned(path: epath.Path, kind: str, version: int) -> dict[str, Any] | None:
-    """A JSON file of one of our formats; None if it is absent or something else."""
+    """Reads a JSON file at `path` of our format `kind`, up to `version`.
+
+    Returns None if the file is absent or is something else.
+    """
     # Beside another program's store, a file of this name may be the corpus itself.
     if not path.exists() or path.stat().length > _MOST_BYTES:
         return None

@@ -26,9 +26,9 @@ _MOST_SHAPES, _SPARED_SHARE, _SPARED_TOKENS = 4, 0.08, 4096
 def epoch_batches(
     sizes: Sequence[int] | np.ndarray, batch_size: int, seed: Sequence[int] | None
 ) -> np.ndarray:
-    """Indices [batches, batch_size] that hold each example once, and ABSENT in spare places.
+    """Returns indices [batches, batch_size] with each example once, and ABSENT in spare places.
 
-    Without a `seed` the examples keep their order.
+    `sizes` gives each example's tokens. Without a `seed` the examples keep their order.
     """
     spare = np.full(-len(sizes) % batch_size, ABSENT)
     if seed is None:
@@ -87,7 +87,7 @@ class PackedBatches:
         self._turns = grain.MapDataset.mix(turns, shares.tolist())
 
     def members(self, index: int) -> tuple[int, np.ndarray]:
-        """The source of batch `index`, and which of its examples takes each place of the batch."""
+        """Returns the source of batch `index`, and which of its examples takes each place."""
         source, turn = self._turns[index]  # type: ignore[misc]
         epoch, place = divmod(turn, self._counts[source])
         chosen = self._epoch(source, epoch)[place]

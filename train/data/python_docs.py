@@ -15,7 +15,10 @@ _PROSE_WORD = re.compile(r"[A-Za-z]+[.,]?")
 
 
 def json_lines() -> bytes:
-    """One document for each topic and module. A paragraph occurs once, so none is also held out."""
+    """Returns one document for each topic and module, as JSON Lines.
+
+    A paragraph occurs once, so none is both trained on and held out.
+    """
     seen: set[str] = set()
     lines = []
     for text in _texts():

@@ -11,7 +11,7 @@ import numpy as np
 from flaxmodels.errors import UserError
 
 if TYPE_CHECKING:
-    from flaxmodels.train.data.store import Store
+    from flaxmodels.train.data.store import TokenStore
 
 # Index entries per read: one read in a bucket costs the same up to far more than this.
 _SEARCH_BLOCK = 2048
@@ -28,7 +28,7 @@ class Row(NamedTuple):
 class _Stream:
     """A store as if each document began with BOS, which is put in where the store has none."""
 
-    def __init__(self, store: "Store", bos_id: int) -> None:
+    def __init__(self, store: "TokenStore", bos_id: int) -> None:
         self.store, self._bos_id = store, bos_id
         starts = store.starts(0, min(store.documents, _DOCUMENTS_SAMPLED)).tolist()
         head = [(start, stop) for start, stop in itertools.pairwise(starts) if start < stop]
@@ -88,7 +88,7 @@ class Rows:
     """
 
     def __init__(
-        self, stores: Sequence["Store"], length: int, bos_id: int, vocab_size: int
+        self, stores: Sequence["TokenStore"], length: int, bos_id: int, vocab_size: int
     ) -> None:
         with ThreadPoolExecutor() as pool:
             self._streams = list(

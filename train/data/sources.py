@@ -14,7 +14,7 @@ from flaxmodels.io.reading import READ_THREADS
 from flaxmodels.io.writing import write_file
 from flaxmodels.readers.sources import find_files
 from flaxmodels.train.data import manifest, python_docs
-from flaxmodels.train.data.store import Store, open_store, token_file
+from flaxmodels.train.data.store import TokenStore, open_store, token_file
 
 _logger = logging.getLogger(__name__)
 
@@ -23,15 +23,15 @@ _MOST_TEXT_BYTES = 1 << 30
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class SourceFiles:
     """The token file of each store, and the files still to be tokenized."""
 
     stores: list[epath.Path]
     documents: list[epath.Path]
 
 
-def find_source(patterns: Sequence[str], out: epath.Path | None = None) -> Source:
-    """What the patterns name, but for the files of the run in `out`."""
+def find_source(patterns: Sequence[str], out: epath.Path | None = None) -> SourceFiles:
+    """Returns the files that `patterns` name, except those of the run in `out`."""
     stores, documents = [], []
     for pattern in patterns:
         index = as_path(f"{pattern}.idx")  # Megatron names a store by its prefix.
@@ -50,11 +50,16 @@ def find_source(patterns: Sequence[str], out: epath.Path | None = None) -> Sourc
                 "%s holds token stores, so its %d other files, such as %s, are not read.",
                 *(pattern, len(others), others[0].name),
             )
-    return Source(list(dict.fromkeys(stores)), list(dict.fromkeys(documents)))
+    return SourceFiles(list(dict.fromkeys(stores)), list(dict.fromkeys(documents)))
 
 
-def source_to_tokenize(patterns: Sequence[str], out: epath.Path, scratch: epath.Path) -> Source:
-    """`find_source`, for documents that are tokenized on the spot. `python-docs` is written out."""
+def source_to_tokenize(
+    patterns: Sequence[str], out: epath.Path, scratch: epath.Path
+) -> SourceFiles:
+    """Calls `find_source` with `patterns` and `out`, and refuses too much text to tokenize now.
+
+    The text of `python-docs` is written into `scratch`.
+    """
     source = find_source([each for each in patterns if each != python_docs.NAME], out)
     if python_docs.NAME in patterns:
         source.documents.append(scratch / f"{python_docs.NAME}.jsonl")
@@ -67,10 +72,10 @@ def source_to_tokenize(patterns: Sequence[str], out: epath.Path, scratch: epath.
     return source
 
 
-def open_stores(stores: Sequence[epath.Path], fingerprint: str) -> list[Store]:
+def open_stores(stores: Sequence[epath.Path], fingerprint: str) -> list[TokenStore]:
     """Opens each store, unless its manifest names a tokenizer with another `fingerprint`."""
 
-    def checked(tokens: epath.Path) -> Store:
+    def checked(tokens: epath.Path) -> TokenStore:
         stem = str(tokens.with_suffix(""))
         made_by = (manifest.read_manifest(stem) or {}).get("tokenizer", fingerprint)
         if made_by != fingerprint:

@@ -26,7 +26,7 @@ _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _BLOCK = 1 << 16
 
 
-class Store(abc.ABC):
+class TokenStore(abc.ABC):
     """Documents laid end to end in a file of token ids, with an index of where each starts."""
 
     suffixes: ClassVar[tuple[str, str]]
@@ -43,12 +43,12 @@ class Store(abc.ABC):
         return self._tokens.size // self.dtype.itemsize
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        """The token ids from `start` up to `stop`."""
+        """Returns the token ids from `start` up to `stop`."""
         width = self.dtype.itemsize
         return np.frombuffer(self._tokens.read(start * width, (stop - start) * width), self.dtype)
 
     def starts(self, first: int, last: int) -> np.ndarray:
-        """Where documents `first` to `last` start, inclusive. One past the last is the end."""
+        """Returns where documents `first` to `last` start. One past the last is the end."""
         starts = self._starts(first, last)
         self._check_rising(starts, len(self))
         if (first == 0 and starts[0] != 0) or (last == self.documents and starts[-1] != len(self)):
@@ -67,10 +67,13 @@ class Store(abc.ABC):
         return np.frombuffer(self._index.read(offset + 8 * first, 8 * count), "<i8")
 
     def damaged(self) -> UserError:
+        """Returns the error for an index that does not match its tokens."""
         return UserError(f"{self.name} does not match its index: one of them is damaged. {_REMAKE}")
 
 
-class MegatronStore(Store):
+class MegatronStore(TokenStore):
+    """The index holds each sequence's length and offset, and each document's first sequence."""
+
     suffixes = (".bin", ".idx")
 
     def __init__(self, stem: str) -> None:
@@ -104,7 +107,7 @@ class MegatronStore(Store):
         return np.append(starts, len(self)) if last == self._sequences else starts
 
 
-class DatatroveStore(Store):
+class DatatroveStore(TokenStore):
     """The index holds each document's end, and so tells how wide a token is."""
 
     suffixes = (".ds", ".ds.index")
@@ -124,14 +127,15 @@ class DatatroveStore(Store):
 
 
 def token_file(path: epath.Path) -> epath.Path | None:
-    """The file of tokens in the store that `path` is part of, if it is part of one."""
+    """Returns the file of tokens in the store that `path` is part of, if it is part of one."""
     for kind in (MegatronStore, DatatroveStore):
         for suffix in filter(path.name.endswith, kind.suffixes):
             return path.with_name(path.name.removesuffix(suffix) + kind.suffixes[0])
     return None
 
 
-def open_store(tokens: epath.Path) -> Store:
+def open_store(tokens: epath.Path) -> TokenStore:
+    """Opens the store whose file of `tokens` is given, in the format that its suffix names."""
     kind = DatatroveStore if tokens.suffix == DatatroveStore.suffixes[0] else MegatronStore
     return kind(os.fspath(tokens.with_suffix("")))
 

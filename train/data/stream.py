@@ -13,7 +13,7 @@ from flaxmodels.io.reading import READ_THREADS
 from flaxmodels.train.data.layout import Batch, BatchLayout
 from flaxmodels.train.data.rows import Row, Rows
 
-_TURNED_ROWS = 64
+_ROTATED_ROWS = 64
 _BATCHES_AHEAD = 4
 _UNIGRAM_TOKENS = 1 << 21
 # Held-out rows and their masks are the same in every run, so that losses compare.
@@ -66,13 +66,16 @@ class Corpus:
         if self._is_mixture:
             # Sources take turns in a fixed cycle, and so do mask ratios. Turning each block of
             # rows at random keeps a source from always meeting the same ratio.
-            block, place = divmod(index, _TURNED_ROWS)
+            block, place = divmod(index, _ROTATED_ROWS)
             turn = zlib.crc32(f"{self.seed} {block}".encode())
-            index = block * _TURNED_ROWS + (place + turn) % _TURNED_ROWS
+            index = block * _ROTATED_ROWS + (place + turn) % _ROTATED_ROWS
         return self._mixture[index]  # type: ignore[return-value]
 
     def unigram_loss(self, held_out_rows: int, vocab_size: int, special: Sequence[int]) -> float:
-        """The held-out loss of guessing each token by its frequency in training, plus one."""
+        """Returns the loss of guessing each token by its count in training, plus one.
+
+        It is measured on up to `held_out_rows`, over the `vocab_size` ids that are not `special`.
+        """
         sampled = max(_UNIGRAM_TOKENS // len(self[0].input_ids), 1)
         ordinary = ~np.isin(np.arange(vocab_size), special)
 
@@ -102,7 +105,10 @@ def _split(rows: Rows, period: int | None) -> tuple[Any, Any]:
 def training_batches(
     corpus: Corpus, objective: RowBatcher, layout: BatchLayout, first_row: int, count: int
 ) -> contextlib.AbstractContextManager[Iterator[Batch]]:
-    """`count` batches on the devices, from row `first_row` of the stream, made ahead of use."""
+    """Gives `count` batches on the devices, from row `first_row` of `corpus`, made ahead of use.
+
+    `objective` turns rows into arrays, and `layout` places them.
+    """
 
     def example(index: int) -> Any:
         index += first_row
@@ -114,7 +120,7 @@ def training_batches(
 def held_out_batches(
     corpus: Corpus, objective: RowBatcher, layout: BatchLayout, most: int
 ) -> contextlib.AbstractContextManager[Iterator[Batch]]:
-    """Up to `most` batches of held-out rows. Padding fills the last."""
+    """Gives up to `most` batches of held-out rows, like `training_batches`, the last padded."""
     rows = corpus.held_out
     padding = Row(*map(np.zeros_like, rows[0]))
 

@@ -24,6 +24,8 @@ _CHARACTERS_PER_CORE = 1 << 18
 
 @dataclasses.dataclass(frozen=True)
 class Tokenized:
+    """Describes a finished shard. `store` is its path without a suffix."""
+
     store: str
     documents: int
     tokens: int

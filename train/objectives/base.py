@@ -1,9 +1,10 @@
 """What the loop asks of an objective."""
 
 import abc
+import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from flax.core.scope import union_filters
 from jax.typing import DTypeLike
 
 from flaxmodels.configs import ModelConfig
+from flaxmodels.configs.objectives import ObjectiveConfig
 from flaxmodels.configs.run import RunConfig
 from flaxmodels.errors import UserError
 from flaxmodels.models import Model, init_params
@@ -19,12 +21,12 @@ from flaxmodels.sharding import constrain, path_names
 from flaxmodels.train.data.layout import Batch as Batch
 from flaxmodels.train.data.rows import Row
 from flaxmodels.train.frozen import Frozen
+from flaxmodels.train.frozen import Params as Params
 from flaxmodels.train.objectives import sown, tables
 
 if TYPE_CHECKING:
     from flaxmodels.tokenizer import Tokenizer
 
-Params = dict[str, Any]
 Terms = dict[str, jax.Array]
 
 # The key of trained weights that are no part of the exported model, such as a second head.
@@ -51,10 +53,13 @@ class Objective(abc.ABC):
 
     Attributes:
         head: of the model that is trained, as in `models.HEADS`.
+        settings_class: the dataclass of the objective's keys, of which `settings` is an instance.
         best: the held-out measure that picks the step to export. Without one, it is the last.
     """
 
     head: ClassVar[str]
+    settings_class: ClassVar[type[ObjectiveConfig]] = ObjectiveConfig
+    settings: ObjectiveConfig
     model: Model
     coefficients: dict[str, float]
     best: str | None = None
@@ -64,55 +69,70 @@ class Objective(abc.ABC):
     def build(
         cls, config: RunConfig, model: Model, special: SpecialTokens, files: Mapping[str, bytes]
     ) -> "Objective":
-        """The objective of a run. `files` came with its first weights, as `LoadedModel.files`."""
+        """Returns the objective of a run with `config`, which trains `model`.
+
+        `special` holds the tokenizer's ids. `files` came with the first weights, as
+        `LoadedModel.files`.
+        """
 
     @classmethod
     def fitted_tokenizer(cls, tokenizer: "Tokenizer") -> "Tokenizer":
-        """The tokenizer that a new run uses and exports."""
+        """Returns the form of `tokenizer` that a new run uses and exports."""
         return tokenizer
 
     @classmethod
     def fitted(
         cls, config: RunConfig, model: ModelConfig, tokenizer: "Tokenizer", records: Sequence[Any]
     ) -> ModelConfig:
-        """A new run's model config, with what its records decide. What cannot work is refused."""
+        """Returns the `model` config of a new run, with what its `records` decide, such as labels.
+
+        It raises a `UserError` if the model, the run's `config` and the `tokenizer` cannot work
+        together.
+        """
         if cls.head == "causal-lm" and not model.is_causal:
             raise UserError("A model that sees both ways would read its targets: set is_causal.")
         return model
 
     def init(self, key: jax.Array, loaded: Params | None) -> Params:
-        """All weights that could be trained, from the model's `loaded` ones if there are any."""
+        """Returns all weights that could be trained: the `loaded` ones, or drawn from `key`."""
         return dict(loaded or init_params(self.model, key))
 
     def frozen_models(self) -> dict[str, Frozen]:
-        """Their weights reach the loss as `frozen`, by the same names. Checkpoints lack them."""
+        """Returns the models whose weights reach the loss as `frozen`. Checkpoints lack them."""
         return {}
 
     def export_files(self, tokenizer: "Tokenizer") -> dict[str, bytes]:
-        """What the export holds beside the model and its tokenizer."""
+        """Returns the files that the export holds beside the model and its `tokenizer`."""
         return {}
 
     @abc.abstractmethod
     def weights(self, batch: Batch) -> Terms:
-        """What each term's sum is divided by, over all leading axes of `batch`."""
+        """Returns the denominator of each term's sum, over all leading axes of `batch`."""
 
     @abc.abstractmethod
     def sums(self, params: Params, frozen: Params, batch: Batch, key: jax.Array | None) -> Terms:
-        """Each term's summed loss. Without a `key` there is no dropout."""
+        """Returns each term's loss, summed over one micro-batch.
+
+        Args:
+            params: the model's weights.
+            frozen: the weights of each of `frozen_models`.
+            batch: the micro-batch.
+            key: the key for dropout, or None for no dropout.
+        """
 
     def scores(
         self, params: Params, frozen: Params, batch: Batch, key: jax.Array | None
     ) -> tuple[Terms, Batch]:
-        """The sums, and any predictions."""
+        """Returns what `sums` does for the same arguments, and any predictions."""
         return self.sums(params, frozen, batch, key), {}
 
     @abc.abstractmethod
     def counts(self, batch: Batch) -> Terms:
-        """The `tokens` in a batch, and whatever else the logs give by the second."""
+        """Counts the `tokens` in `batch`, and whatever else the logs give by the second."""
 
     @abc.abstractmethod
     def flops_per_token(self, length: int) -> float:
-        """The model FLOPs of the forward and backward passes."""
+        """Returns the model FLOPs of both passes, in texts of `length` tokens."""
 
     def apply(self, params: Params, *args: Any, key: jax.Array | None = None, **named: Any) -> Any:
         """Calls `model.apply` with `params`, and with `key` for dropout.
@@ -131,7 +151,7 @@ class Objective(abc.ABC):
         return (output, changed) if asked or named.get("capture_intermediates") else output
 
     def hidden(self, params: Params, batch: Batch, key: jax.Array | None) -> jax.Array:
-        """The final states [rows, time, width] of a batch's texts."""
+        """Returns the final states [rows, time, width] of `batch`. Arguments are as for `sums`."""
         return self.apply(
             params,
             batch["input_ids"],
@@ -141,13 +161,19 @@ class Objective(abc.ABC):
             method=encoding_method(self.model),
         ).last_hidden_state
 
+    def with_model(self, model: Model) -> Self:
+        """Returns a copy that runs `model`, which must take the same weights."""
+        other = copy.copy(self)
+        other.model = model
+        return other
+
     def with_tables(self, params: Params) -> Params:
         """Returns weights in which each table's gradient crosses devices once for all its uses."""
         if tables.batch_groups() == 1:
             return params
         return tables.with_local_gradients(params, self.model.config.pad_token_id)
 
-    def total(self, sums: Terms, weights: Terms) -> Any:
+    def total(self, sums: Terms, weights: Mapping[str, jax.Array | int]) -> Any:
         """Returns the loss, given the terms' `sums` and `weights`. An empty term adds nothing."""
         shares = self.coefficients | ({sown.TERM: 1.0} if sown.TERM in sums else {})
         return sum(
@@ -184,27 +210,35 @@ class Objective(abc.ABC):
         return gradients, sums | jax.tree.map(jnp.sum, extra)
 
     def evaluate(self, params: Params, frozen: Params, batches: Batch) -> tuple[Terms, Batch]:
-        """The terms' sums without dropout, and predictions [micro-batches, examples, ...]."""
+        """Returns the terms' sums over `batches`, and predictions [micro-batches, examples, ...].
+
+        `params` and `frozen` are as for `sums`. There is no dropout.
+        """
         sums, predictions = jax.lax.map(lambda x: self.scores(params, frozen, x, None), batches)
         return jax.tree.map(jnp.sum, sums), predictions
 
 
 class TextObjective(Objective):
-    """Learns from the rows of a token stream. It is made from (ObjectiveConfig, model, special)."""
+    """Learns from the rows of a token stream. It is made from (settings, model, special)."""
 
     @classmethod
     def build(
-        cls, config: RunConfig, model: Model, special: SpecialTokens, files: Mapping[str, bytes]
+        cls,
+        config: RunConfig,
+        model: Model,
+        special: SpecialTokens,
+        files: Mapping[str, bytes],
+        **extra: Any,
     ) -> "TextObjective":
-        return cls(config.objective, model, special)  # type: ignore[call-arg]
+        return cls(config.objective, model, special, **extra)  # type: ignore[call-arg]
 
     @abc.abstractmethod
     def example(self, row: Row, index: int, rng: np.random.Generator) -> Any:
-        """Prepares row `index` of the global stream."""
+        """Prepares `row`, which is number `index` of the global stream, drawing from `rng`."""
 
     @abc.abstractmethod
     def collate(self, examples: Sequence[Any]) -> Batch:
-        """Arrays for one device's consecutive examples. Devices' are joined on the first axis."""
+        """Returns the arrays of one device's `examples`. Devices' are joined on the first axis."""
 
     def counts(self, batch: Batch) -> Terms:
         return {"tokens": jnp.float32(batch["input_ids"].size)}
@@ -221,14 +255,14 @@ def encoding_method(model: Model) -> str | None:
 
 
 def exported(params: Params) -> Params:
-    """The model's own parameter tree."""
+    """Returns the model's own tree within `params`, without the auxiliary weights."""
     return {name: subtree for name, subtree in params.items() if name != AUXILIARY}
 
 
 def for_compute(params: Params, dtype: DTypeLike) -> Params:
-    """Master weights as the model should get them."""
+    """Returns the master weights `params` as a model that computes in `dtype` should get them."""
 
-    def prepared(path: Any, weight: jax.Array) -> jax.Array:
+    def prepared(path: jax.tree_util.KeyPath, weight: jax.Array) -> jax.Array:
         names = path_names(path)
         if "embed_tokens" in names and names[-1] == "embedding":
             # Otherwise the compiler gathers the whole batch on each device, and not the table.

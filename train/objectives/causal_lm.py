@@ -6,7 +6,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from flaxmodels.configs.run import ObjectiveConfig
+from flaxmodels.configs import ModelConfig
+from flaxmodels.configs.objectives import LanguageModelConfig
 from flaxmodels.models import Model
 from flaxmodels.models.losses import IGNORED
 from flaxmodels.train.data.rows import Row
@@ -16,7 +17,7 @@ from flaxmodels.train.objectives.language_model import LanguageModel
 _TERM = "next_token"
 
 
-class LabelledRow(NamedTuple):
+class LabeledRow(NamedTuple):
     """A row, and the token to predict at each of its places."""
 
     row: Row
@@ -28,13 +29,19 @@ class CausalLM(LanguageModel):
 
     head = "causal-lm"
 
-    def __init__(self, config: ObjectiveConfig, model: Model, special: SpecialTokens) -> None:
-        super().__init__(config, model)
+    def __init__(
+        self,
+        settings: LanguageModelConfig,
+        model: Model,
+        special: SpecialTokens,
+        teacher: ModelConfig | None = None,
+    ) -> None:
+        super().__init__(settings, model, teacher)
         self.coefficients, self.target_shares = {_TERM: 1.0}, {_TERM: 1.0}
         ends = model.config.eos_token_id
         self._eos_id = next(iter(ends), None) if isinstance(ends, tuple) else ends
 
-    def example(self, row: Row, index: int, rng: np.random.Generator) -> LabelledRow:
+    def example(self, row: Row, index: int, rng: np.random.Generator) -> LabeledRow:
         ids, segments = row
         following = np.pad(segments[1:], (0, 1))
         real = segments != 0
@@ -43,9 +50,9 @@ class CausalLM(LanguageModel):
             # Only another's start shows that a document has ended, and was not cut by the row.
             ends = real & (following != segments) & (following != 0)
             labels[ends & (ids != self._eos_id)] = self._eos_id
-        return LabelledRow(row, labels.astype(np.int32))
+        return LabeledRow(row, labels.astype(np.int32))
 
-    def collate(self, examples: Sequence[LabelledRow]) -> Batch:
+    def collate(self, examples: Sequence[LabeledRow]) -> Batch:
         input_ids, segment_ids = map(np.stack, zip(*(each.row for each in examples), strict=True))
         labels = np.concatenate([each.labels for each in examples])[None]
         return {"input_ids": input_ids, "segment_ids": segment_ids, f"labels/{_TERM}": labels}

@@ -1,12 +1,14 @@
 """Fine-tunes a head for texts or pairs: one class, several, or numbers."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import cast
 
 import jax
 import numpy as np
 
 from flaxmodels import readers
 from flaxmodels.configs import ModelConfig
+from flaxmodels.configs.objectives import ClassifyConfig
 from flaxmodels.configs.run import RunConfig
 from flaxmodels.errors import UserError
 from flaxmodels.evaluation.metrics import class_metrics
@@ -20,7 +22,11 @@ _BEST = {classes.SINGLE: "accuracy", classes.MULTIPLE: "f1", classes.REGRESSION:
 
 
 class Classify(RecordObjective):
+    """Learns the label of each text or pair from its pooled state."""
+
     head = "sequence-classification"
+    settings_class = ClassifyConfig
+    settings: ClassifyConfig
     read = staticmethod(readers.read_labelled)
     coefficients = {"label": 1.0}  # noqa: RUF012
 
@@ -33,7 +39,8 @@ class Classify(RecordObjective):
         records: Sequence[readers.Labelled],
     ) -> ModelConfig:
         asked = config.model.get("problem_type")
-        return classes.with_classes_of(records, model, config.objective.labels, asked)
+        labels = cast(ClassifyConfig, config.objective).labels
+        return classes.with_classes_of(records, model, labels, asked)
 
     @property
     def best(self) -> str:  # type: ignore[override]

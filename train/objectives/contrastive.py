@@ -15,10 +15,10 @@ _SEEDS = (0x9E3779B1, 0x85EBCA77)
 
 
 def info_nce(vectors: jax.Array, batches: Batch) -> Terms:
-    """The summed loss of unit vectors [M, E, K, D], and how many queries picked rightly.
+    """Returns the summed loss of unit `vectors` [M, E, K, D], and how many queries picked rightly.
 
-    A text counts once however often it occurs. It is no negative for a query that it equals, nor
-    for one that it answers anywhere in the batch.
+    A text of `batches` counts once however often it occurs. It is no negative for a query that it
+    equals, nor for one that it answers anywhere in the batch.
     """
     keys = jax.vmap(_text_keys)(batches)
     documents = constrain(vectors[:, :, 1:].reshape(-1, vectors.shape[-1]), None, None)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from flaxmodels import readers
+from flaxmodels.configs.objectives import DPOConfig
 from flaxmodels.errors import UserError
 from flaxmodels.train.frozen import Frozen
 from flaxmodels.train.objectives.base import BASE, Batch, Params, Terms
@@ -19,6 +20,8 @@ class DPO(ReplyObjective):
     reply's reward less the rejected one's.
     """
 
+    settings_class = DPOConfig
+    settings: DPOConfig
     read = staticmethod(readers.read_preferences)
     coefficients = {"preference": 1.0}  # noqa: RUF012
     reported = ("margin", "accuracy", "chosen_reward")
@@ -44,7 +47,7 @@ class DPO(ReplyObjective):
             for weights in (params, frozen[BASE])
         )
         ratios = sum_by_text(own - reference, batch)
-        chosen, rejected = self.config.objective.beta * ratios.T
+        chosen, rejected = self.settings.beta * ratios.T
         margin = chosen - rejected
         terms = {
             "preference": -jax.nn.log_sigmoid(margin),

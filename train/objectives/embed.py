@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ import numpy as np
 
 from flaxmodels import readers
 from flaxmodels.configs.fields import checked
+from flaxmodels.configs.objectives import EmbedConfig
 from flaxmodels.configs.run import RunConfig
 from flaxmodels.convert import sentence_transformers
 from flaxmodels.errors import UserError, check_choice
@@ -32,10 +33,12 @@ _PER_SOURCE = {
 }
 
 
-class Embed(RecordObjective):
+class EmbedTexts(RecordObjective):
     """Pooling and prompts that a run does not set are those of the model that it starts from."""
 
     head = "none"
+    settings_class = EmbedConfig
+    settings: EmbedConfig
     read = staticmethod(readers.read_pairs)
     size_exponent = 0.5
     coefficients = {"contrastive": 1.0}  # noqa: RUF012
@@ -43,7 +46,7 @@ class Embed(RecordObjective):
 
     def __init__(self, config: RunConfig, model: Model, files: Mapping[str, bytes]) -> None:
         super().__init__(config, model, files)
-        self._settings = settings = config.objective
+        settings = self.settings
         self._inherited = inherited = sentence_transformers.embedding_config(files)
 
         def prompt(given: str | None, *names: str) -> str:
@@ -75,18 +78,16 @@ class Embed(RecordObjective):
         )
 
     def for_source(self, patterns: Sequence[str]) -> Self:
-        settings = self._settings
+        settings = self.settings
         for key, value in (settings.sources or {}).get(patterns[0], {}).items():
             check_choice("A key of objective.sources", key, _PER_SOURCE)
             own = checked(f"objective.sources.{key}", value, _PER_SOURCE[key])
             settings = dataclasses.replace(settings, **{key: own})
         config = dataclasses.replace(self.config, objective=settings)
-        objective = type(self)(config, self.model, self.files)
-        objective.notices = self.notices
-        return objective
+        return type(self)(config, self.model, self.files)
 
-    def examples(self, records: Sequence[Any], tokenizer: Tokenizer) -> Iterator[Example]:
-        settings, length = self._settings, self.config.data.length
+    def examples(self, records: Sequence[readers.Pair], tokenizer: Tokenizer) -> Iterator[Example]:
+        settings, length = self.settings, self.config.data.length
         fields = {
             "temperature": np.float32(settings.temperature),
             "in_batch_negatives": np.bool_(settings.in_batch_negatives),
@@ -139,7 +140,9 @@ class Embed(RecordObjective):
             sums = info_nce(vectors, batches)
             return self.total(sums, self.weights(batches)), sums
 
-        def add_part(total: Params, inputs: tuple[Any, ...]) -> tuple[Params, Terms]:
+        def add_part(
+            total: Params, inputs: tuple[Batch, jax.Array, jax.Array]
+        ) -> tuple[Params, Terms]:
             batch, key, d_vectors = inputs
 
             def forward(params: Params) -> tuple[jax.Array, Terms]:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from flaxmodels.configs import ModelConfig
-from flaxmodels.configs.run import ObjectiveConfig, RunConfig
+from flaxmodels.configs.objectives import LanguageModelConfig
+from flaxmodels.configs.run import RunConfig
 from flaxmodels.models import Model
 from flaxmodels.models.losses import IGNORED
 from flaxmodels.train.flops import language_model_flops
@@ -40,31 +41,39 @@ class LanguageModel(TextObjective):
         target_shares: for each term, the share of its rows' tokens that are targets.
     """
 
+    settings_class = LanguageModelConfig
+    settings: LanguageModelConfig
     target_shares: dict[str, float]
 
-    def __init__(self, config: ObjectiveConfig, model: Model) -> None:
-        self.model, self._config = model, config
-        self.teacher = teachers.frozen(config.teacher, model) if config.teacher else None
+    def __init__(
+        self, settings: LanguageModelConfig, model: Model, teacher: ModelConfig | None = None
+    ) -> None:
+        """`teacher` is the teacher's config, where the run has kept it. By default it is read."""
+        self.model, self.settings = model, settings
+        self.teacher = (
+            teachers.frozen(settings.teacher, model, teacher) if settings.teacher else None
+        )
 
     @classmethod
     def fitted(
         cls, config: RunConfig, model: ModelConfig, tokenizer: "Tokenizer", records: Sequence[Any]
     ) -> ModelConfig:
         model = super().fitted(config, model, tokenizer, records)
-        if not config.objective.teacher:
+        if not config.teacher:
             return model
         return teachers.fitted_student(config, model, tokenizer, cls.head)
 
     @abc.abstractmethod
     def at_targets(self, hidden: jax.Array, batch: Batch, term: str) -> jax.Array:
-        """Final states [rows, time, width] at a term's targets, as [groups, targets, width]."""
+        """Returns `hidden` at the targets that `batch` has for `term`: [groups, targets, width]."""
 
     def teachers_batch(self, batch: Batch) -> Batch:
-        """What the teacher reads of a batch."""
+        """Returns the part of `batch` that the teacher reads."""
         return batch
 
     @property
     def first_term(self) -> str:
+        """Names the term whose head is exported."""
         return next(iter(self.coefficients))
 
     def frozen_models(self) -> dict[str, Frozen]:
@@ -116,7 +125,7 @@ class LanguageModel(TextObjective):
             method="encode",
         )
         hidden = self.at_targets(encoded.last_hidden_state, batch, self.first_term)
-        config = self._config
+        settings = self.settings
         return TeacherTargets(
-            predict(model, params, hidden), config.teacher_temperature, config.teacher_share
+            predict(model, params, hidden), settings.teacher_temperature, settings.teacher_share
         )

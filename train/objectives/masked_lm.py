@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from flaxmodels.configs import ModelConfig
-from flaxmodels.configs.run import ObjectiveConfig, RunConfig
+from flaxmodels.configs.objectives import MaskedLMConfig
+from flaxmodels.configs.run import RunConfig
 from flaxmodels.errors import UserError
 from flaxmodels.models import Model, init_params
 from flaxmodels.models.losses import IGNORED
@@ -37,6 +38,8 @@ class MaskedLM(LanguageModel):
     ratio, which the batch holds again under `teacher/`.
     """
 
+    settings_class = MaskedLMConfig
+    settings: MaskedLMConfig
     head = "masked-lm"
 
     @classmethod
@@ -47,12 +50,18 @@ class MaskedLM(LanguageModel):
             raise UserError("mlm needs a tokenizer with a mask_token.")
         return super().fitted(config, model, tokenizer, records)
 
-    def __init__(self, config: ObjectiveConfig, model: Model, special: SpecialTokens) -> None:
-        super().__init__(config, model)
+    def __init__(
+        self,
+        settings: MaskedLMConfig,
+        model: Model,
+        special: SpecialTokens,
+        teacher: ModelConfig | None = None,
+    ) -> None:
+        super().__init__(settings, model, teacher)
         self._mask_id = special.mask_id
-        self.target_shares = {f"mask_{100 * ratio:g}": ratio for ratio in config.mask_ratios}
+        self.target_shares = {f"mask_{100 * ratio:g}": ratio for ratio in settings.mask_ratios}
         terms = list(self.target_shares)
-        shares = config.row_shares if len(terms) > 1 else (1,)
+        shares = settings.row_shares if len(terms) > 1 else (1,)
         self._cycle = np.repeat(terms, shares).tolist()
         self.coefficients = {
             term: share / sum(shares) for term, share in zip(terms, shares, strict=True)

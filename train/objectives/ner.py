@@ -1,12 +1,14 @@
 """Fine-tunes a head that tags words, each by its first token."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import cast
 
 import jax
 import numpy as np
 
 from flaxmodels import readers
 from flaxmodels.configs import ModelConfig
+from flaxmodels.configs.objectives import TagWordsConfig
 from flaxmodels.configs.run import RunConfig
 from flaxmodels.errors import UserError
 from flaxmodels.evaluation.metrics import entity_metrics
@@ -23,6 +25,8 @@ class TagWords(RecordObjective):
     """A long sentence is several examples, whose `note` says that one continues the last."""
 
     head = "token-classification"
+    settings_class = TagWordsConfig
+    settings: TagWordsConfig
     read = staticmethod(readers.read_tagged)
     coefficients = {"tag": 1.0}  # noqa: RUF012
     best = "f1"
@@ -41,7 +45,7 @@ class TagWords(RecordObjective):
         records: Sequence[readers.Tagged],
     ) -> ModelConfig:
         tags = (tag for record in records for tag in record.tags)
-        fitted = with_labels(tags, model, config.objective.labels)
+        fitted = with_labels(tags, model, cast(TagWordsConfig, config.objective).labels)
         if any(name.isdigit() for name in Classes(fitted).names):
             raise UserError(
                 "The tags are numbers, which mark no entities. Name them in their order, as in "
@@ -53,7 +57,7 @@ class TagWords(RecordObjective):
         self, records: Sequence[readers.Tagged], tokenizer: Tokenizer
     ) -> Iterator[Example]:
         classes, limit = Classes(self.model.config), self.config.data.length
-        stride = resolved_stride(self.config.objective.stride, limit)
+        stride = resolved_stride(self.settings.stride, limit)
         located = tokenizer.locate_words([record.words for record in records])
         for record, tokens in zip(records, located, strict=True):
             words, firsts = first_tokens(tokens)

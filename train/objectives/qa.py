@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from flaxmodels import readers
+from flaxmodels.configs.objectives import FindAnswersConfig
 from flaxmodels.evaluation.metrics import answer_metrics
 from flaxmodels.models.losses import cross_entropy
 from flaxmodels.targets import answers
@@ -29,6 +30,8 @@ class FindAnswers(RecordObjective):
     """Each window of a context is an example. One without the whole answer points at no answer."""
 
     head = "question-answering"
+    settings_class = FindAnswersConfig
+    settings: FindAnswersConfig
     read = staticmethod(readers.read_questions)
     coefficients = {"span": 1.0}  # noqa: RUF012
     best = "f1"
@@ -37,7 +40,7 @@ class FindAnswers(RecordObjective):
         self, records: Sequence[readers.Question], tokenizer: Tokenizer
     ) -> Iterator[Example]:
         limit = self.config.data.length
-        stride = resolved_stride(self.config.objective.stride, limit)
+        stride = resolved_stride(self.settings.stride, limit)
         pairs, places = [(r.question, r.context) for r in records], [r.place for r in records]
         passages = answers.passages(tokenizer, pairs, places, limit, stride)
         for record, passage in zip(records, passages, strict=True):

@@ -37,6 +37,7 @@ class RecordObjective(Objective):
 
     def __init__(self, config: RunConfig, model: Model, files: Mapping[str, bytes]) -> None:
         self.config, self.model, self.files = config, model, files
+        self.settings = config.objective
         self.notices = collections.Counter[str]()
 
     @classmethod
@@ -46,21 +47,24 @@ class RecordObjective(Objective):
         return cls(config, model, files)
 
     def for_source(self, patterns: Sequence[str]) -> Self:
-        """The objective that makes the examples of one source."""
+        """Returns the objective that makes the examples of the source that `patterns` name."""
         return self
 
     @abc.abstractmethod
     def examples(self, records: Sequence[Any], tokenizer: Tokenizer) -> Iterable[Example]:
-        """Those of some records: any number for each, with no text above `data.length` tokens."""
+        """Yields any number of examples for each of `records`, encoded by `tokenizer`.
+
+        No text may have more than `data.length` tokens.
+        """
 
     @abc.abstractmethod
     def scores(
         self, params: Params, frozen: Params, batch: Batch, key: jax.Array | None
     ) -> tuple[Terms, Batch]:
-        """Each term's sum, and what `metrics` needs as arrays [examples, ...]."""
+        """Returns each term's sum, as `sums` does, and arrays [examples, ...] for `metrics`."""
 
     def weights(self, batch: Batch) -> Terms:
-        """Unless an objective says otherwise, each term is a mean over the examples."""
+        """Counts the real examples of `batch`, so that by default each term is their mean."""
         return dict.fromkeys((*self.coefficients, *self.reported), batch["real"].sum())
 
     def sums(self, params: Params, frozen: Params, batch: Batch, key: jax.Array | None) -> Terms:
@@ -69,7 +73,7 @@ class RecordObjective(Objective):
     def metrics(
         self, examples: Sequence[Example], predictions: Mapping[str, np.ndarray]
     ) -> dict[str, float]:
-        """The task's measures of held-out examples, which come in the order of their records."""
+        """Returns the task's measures of `predictions` for held-out `examples`, in file order."""
         return {}
 
     def counts(self, batch: Batch) -> Terms:
@@ -82,7 +86,7 @@ class RecordObjective(Objective):
 
 
 def sum_by_text(values: jax.Array, batch: Batch) -> jax.Array:
-    """Sums [rows, time, ...] over each text, into float32 [examples, texts, ...]."""
+    """Sums `values` [rows, time, ...] over each text of `batch`: float32 [examples, texts, ...]."""
     places = batch["lengths"].size // len(values)
     members = batch["segment_ids"][:, None] == jnp.arange(1, places + 1)[:, None]
     # A matmul sums in a fixed order, which a scatter on a GPU does not.
@@ -92,7 +96,10 @@ def sum_by_text(values: jax.Array, batch: Batch) -> jax.Array:
 
 
 def pool(hidden: jax.Array, batch: Batch, mode: str) -> jax.Array:
-    """The "cls", "last" or "mean" state of each text: float32 [examples, texts, width]."""
+    """Pools `hidden` for each text of `batch`, into float32 [examples, texts, width].
+
+    `mode` is "cls", "last" or "mean".
+    """
     lengths = jnp.maximum(batch["lengths"], 1)
     if mode == "mean":
         return sum_by_text(hidden, batch) / lengths[..., None]
@@ -101,7 +108,10 @@ def pool(hidden: jax.Array, batch: Batch, mode: str) -> jax.Array:
 
 
 def unpack(values: jax.Array, batch: Batch, length: int, fill: float) -> jax.Array:
-    """[rows, time, ...] as [examples, texts, length, ...], with `fill` after each text's end."""
+    """Returns `values` [rows, time, ...] by the texts of `batch`: [examples, texts, length, ...].
+
+    Each text is padded to `length` with `fill`.
+    """
     offsets = jnp.arange(length)
     picked = taken(values, batch["starts"][..., None] + offsets)
     inside = offsets < batch["lengths"][..., None]
@@ -109,7 +119,7 @@ def unpack(values: jax.Array, batch: Batch, length: int, fill: float) -> jax.Arr
 
 
 def taken(values: jax.Array, positions: jax.Array) -> jax.Array:
-    """Of [rows, time, ...], at positions [examples, ...] in each example's own row."""
+    """Picks `values` [rows, time, ...] at `positions` [examples, ...] in each example's row."""
     by_row = positions.reshape(len(values), -1)
     picked = jax.vmap(lambda row, at: row.at[at].get(mode="clip"))(values, by_row)
     return picked.reshape(*positions.shape, *values.shape[2:])

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from flaxmodels.configs.objectives import ReplyConfig
 from flaxmodels.errors import UserError
 from flaxmodels.generation.prompts import end_of_turn_ids
 from flaxmodels.io.layout import GENERATION_CONFIG
@@ -46,11 +47,13 @@ class Dialogue(NamedTuple):
 class ReplyObjective(RecordObjective):
     """A reply runs from the end of its generation prompt through whatever closes its turn."""
 
+    settings_class = ReplyConfig
+    settings: ReplyConfig
     head = "causal-lm"
 
     @abc.abstractmethod
     def dialogues(self, record: Any) -> list[Dialogue]:
-        """The texts of a record's example."""
+        """Returns the texts of the example that `record` becomes."""
 
     def examples(self, records: Sequence[Any], tokenizer: Tokenizer) -> Iterator[Example]:
         """A token's label is the next id if that is a part of a reply, and otherwise IGNORED."""
@@ -68,10 +71,11 @@ class ReplyObjective(RecordObjective):
             yield Example(ids, per_token={"labels": np.concatenate(labels)})
 
     def on_replies(self, score: Scorer, params: Params, batch: Batch, key: jax.Array | None) -> Any:
-        """`score` of the model's prediction and the labels, as one sum or as [rows, time].
+        """Returns `score` of the model's prediction and the labels, as one sum or as [rows, time].
 
-        Prompts need no logits. So the replies' tokens are moved to the front, and the batch picks
-        the shortest of a few lengths that holds them.
+        `params`, `batch` and `key` are as for `hidden`. Prompts need no logits, so the replies'
+        tokens are moved to the front, and the batch picks the shortest of a few lengths that holds
+        them.
         """
         labels = by_shard(batch["labels"])
         total, ignored = labels.shape[1], labels == IGNORED
@@ -109,7 +113,7 @@ class ReplyObjective(RecordObjective):
     def _texts(self, dialogue: Dialogue, tokenizer: Tokenizer) -> tuple[bool, list[str]]:
         """Whether it is a chat; its whole text, and the text up to each reply's start and end."""
         messages, first, plain, place, joined, tools = dialogue
-        if plain and (joined or not tokenizer.chat_template or not self.config.objective.chat):
+        if plain and (joined or not tokenizer.chat_template or not self.settings.chat):
             prompt, reply = (each["content"] for each in messages)
             end = tokenizer.eos_token or ""
             whole = prompt + reply.removesuffix(end) + end

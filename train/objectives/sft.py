@@ -10,6 +10,8 @@ from flaxmodels.train.objectives.vocabulary_loss import cross_entropy_sum
 
 
 class SFT(ReplyObjective):
+    """Learns the replies of conversations, as a mean over their tokens."""
+
     read = staticmethod(readers.read_conversations)
     coefficients = {"reply": 1.0}  # noqa: RUF012
 

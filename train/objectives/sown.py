@@ -5,11 +5,13 @@ An objective asks the model for states or logits alone, so what is sown travels 
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+
+from flaxmodels.train.frozen import Params
 
 # A module calls `self.sow(COLLECTION, NAME, value)`, and the logs give the sum as `loss_sown`.
 COLLECTION, TERM = "losses", "sown"
@@ -18,15 +20,15 @@ COLLECTION, TERM = "losses", "sown"
 class Collector:
     """Adds up what the forward passes of one micro-batch sow, except those of `frozen` models."""
 
-    def __init__(self, frozen: Any) -> None:
+    def __init__(self, frozen: Params) -> None:
         self._frozen = {id(leaf) for leaf in jax.tree.leaves(frozen)}
         self._values: list[jax.Array] = []
 
-    def counts(self, params: Any) -> bool:
+    def counts(self, params: Params) -> bool:
         """Returns whether any of `params` is trained. Under LoRA most are frozen, but not all."""
         return any(id(leaf) not in self._frozen for leaf in jax.tree.leaves(params))
 
-    def add(self, variables: Any) -> None:
+    def add(self, variables: Mapping[str, Any]) -> None:
         """Takes the losses among the `variables` that `model.apply` returned."""
         self._values += jax.tree.leaves(variables.get(COLLECTION))
 
@@ -40,7 +42,7 @@ active = contextvars.ContextVar[Collector | None]("sown losses", default=None)
 
 
 @contextlib.contextmanager
-def collecting(frozen: Any) -> Iterator[Collector]:
+def collecting(frozen: Params) -> Iterator[Collector]:
     """Has `Objective.apply` report to a new collector, which leaves the `frozen` weights out."""
     collector = Collector(frozen)
     token = active.set(collector)

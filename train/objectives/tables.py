@@ -20,6 +20,7 @@ from flaxmodels.layers.linear import Embed, contract
 from flaxmodels.ops.matmul import WrappedKernel, project
 from flaxmodels.ops.per_device import on_each_device
 from flaxmodels.sharding import RULES, batch_shards, constrain, partition_spec, path_names
+from flaxmodels.train.frozen import Params
 
 
 class Table(WrappedKernel):
@@ -69,10 +70,12 @@ class OutputTable(WrappedKernel):
         return logits.reshape(*x.shape[:-1], -1).astype(output_dtype)
 
 
-def with_local_gradients(params: Any, padding_id: int | None) -> Any:
+def with_local_gradients(params: Params, padding_id: int | None) -> Params:
     """Returns `params` with a `Table` for each table."""
 
-    def replaced(path: Any, leaf: Any) -> Any:
+    def replaced(
+        path: jax.tree_util.KeyPath, leaf: jax.Array | WrappedKernel
+    ) -> jax.Array | WrappedKernel:
         if path_names(path)[-1] != "embedding" or isinstance(leaf, WrappedKernel):
             return leaf
         return Table(leaf, _zeros_by_group(leaf), padding_id)

@@ -16,11 +16,11 @@ from flaxmodels.train.model_configs import described_config
 _logger = logging.getLogger(__name__)
 
 
-def frozen(source: str, student: Model) -> Frozen:
-    """The teacher, computing as the student does. Only its config is read."""
+def frozen(source: str, student: Model, config: ModelConfig | None = None) -> Frozen:
+    """Returns the teacher at `source`, computing as `student` does. No weight is read yet."""
     if source == REQUIRED:
         raise UserError("Set objective.teacher to a checkpoint or, for a plan, to a preset.")
-    config = described_config(source)
+    config = config or described_config(source)
     _check_same_size(config, student.config)
     module = model_class(config, head_name(student))
     return Frozen(source, module(config, student.dtype, student.attention))
@@ -29,8 +29,12 @@ def frozen(source: str, student: Model) -> Frozen:
 def fitted_student(
     config: RunConfig, student: ModelConfig, tokenizer: Tokenizer, head: str
 ) -> ModelConfig:
-    """The student's config. A new one takes the size of the teacher's table, padding included."""
-    source = str(config.objective.teacher)
+    """Returns the `student`'s config, or refuses the teacher that the run's `config` names.
+
+    The teacher must have a trained `head` and the vocabulary of `tokenizer`. A new student takes
+    the size of the teacher's table, padding included.
+    """
+    source = str(config.teacher)
     teacher, folder = read_config(source), open_folder(source)
     # `load` would draw a missing head at random.
     if head not in map(head_of, teacher.architectures):

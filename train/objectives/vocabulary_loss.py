@@ -8,7 +8,6 @@ group; D hidden; V vocabulary.
 """
 
 import math
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +21,7 @@ from flaxmodels.models.losses import IGNORED
 from flaxmodels.ops.device import target_device
 from flaxmodels.sharding import constrain
 from flaxmodels.train.chips import CHIPS, known_chip
+from flaxmodels.train.frozen import Params
 from flaxmodels.train.objectives import sown, tables
 
 # 512 MiB of float32 on a device. Smaller chunks spend their time adding up the table's gradient.
@@ -43,7 +43,7 @@ class Prediction:
     """
 
     hidden: jax.Array
-    params: dict[str, Any]
+    params: Params
     model: Model = struct.field(pytree_node=False)
 
 
@@ -68,7 +68,7 @@ class Losses(NamedTuple):
     divergence: jax.Array
 
 
-def predict(model: Model, params: Mapping[str, Any], hidden: jax.Array) -> Prediction:
+def predict(model: Model, params: Params, hidden: jax.Array) -> Prediction:
     """Returns what `model` will predict from `hidden` [G, T, D], given all of its `params`."""
     # Each chunk takes a gradient for every weight that it is given, so the layers stay out.
     head = {name: subtree for name, subtree in params.items() if name != "model"}
@@ -78,18 +78,18 @@ def predict(model: Model, params: Mapping[str, Any], hidden: jax.Array) -> Predi
 
 
 def by_shard(x: jax.Array) -> jax.Array:
-    """[rows, time, ...] as [G, T, ...]. Each further group would hold a gradient of the table."""
+    """Reshapes `x` [rows, time, ...] to [G, T, ...]. More groups would hold more tables."""
     return x.reshape(tables.batch_groups(), -1, *x.shape[2:])
 
 
 def cross_entropy_sum(prediction: Prediction, labels: jax.Array) -> jax.Array:
-    """The loss, summed over the `labels` [G, T] that are not IGNORED."""
+    """Returns the loss of `prediction`, summed over the `labels` [G, T] that are not IGNORED."""
     return loss_sums(prediction, labels, None).total
 
 
 @jax.custom_vjp
 def loss_sums(prediction: Prediction, labels: jax.Array, teacher: TeacherTargets | None) -> Losses:
-    """The losses, summed over the `labels` [G, T] that are not IGNORED."""
+    """Sums the losses of `prediction` against any `teacher`, and the `labels` [G, T] that count."""
     return jax.tree.map(jnp.sum, _losses(prediction, labels, teacher))
 
 
@@ -109,7 +109,7 @@ loss_sums.defvjp(_sums_and_gradients, _scaled)
 
 @jax.custom_vjp
 def label_log_probs(prediction: Prediction, labels: jax.Array) -> jax.Array:
-    """Each label's log-probability [G, T], or 0 where it is IGNORED.
+    """Returns the log-probability of `labels` [G, T] under `prediction`, or 0 where IGNORED.
 
     What each counts for is known only in the backward pass, which computes the logits again.
     """
@@ -169,15 +169,15 @@ class _Head:
         """Keeps each group's sum for a table on its own devices, which add theirs up only once."""
         return gradients | {path: tables.by_group(gradients[path]) for path in self._tables}
 
-    def gradient(self, params: Mapping[str, Any], totals: Weights) -> dict[str, Any]:
+    def gradient(self, params: Params, totals: Weights) -> Params:
         """Returns `totals`, the summed gradients of `weights`, as a gradient of `params`."""
 
-        def of(path: tuple[str, ...], leaf: Any) -> Any:
+        def of(path: tuple, leaf: Any) -> Any:
             if path in self._tables:
                 return tables.gradient(leaf, totals[path])
             return totals[path].astype(leaf.dtype)
 
-        return traverse_util.path_aware_map(of, params)
+        return dict(traverse_util.path_aware_map(of, params))
 
 
 class _Chunks:
@@ -256,7 +256,7 @@ def _losses_and_gradients(
     chunks = _Chunks(prediction, labels, teacher)
     head = chunks.head
 
-    def step(totals: Weights, chunk: tuple[jax.Array, ...]) -> tuple[Weights, Any]:
+    def step(totals: Weights, chunk: tuple) -> tuple[Weights, Any]:
         hidden, *targets, weights = chunk
         logits, backward, sown_losses = jax.vjp(head.logits, head.weights, hidden, has_aux=True)
         if sown_losses:

@@ -1,5 +1,6 @@
 """Settles `remat=auto` and `unroll=auto`: the fastest choice that fits the devices' memory."""
 
+import dataclasses
 import itertools
 
 import numpy as np
@@ -9,11 +10,24 @@ from jax.sharding import AbstractMesh, Mesh
 from flaxmodels.configs.run import RunConfig
 from flaxmodels.ops.device import local_device
 from flaxmodels.train.chips import known_chip
+from flaxmodels.train.objectives.base import Objective, with_layer_settings
 from flaxmodels.train.planning.memory import MemoryEstimate
 
 _FASTEST_FIRST = ("none", "save_matmuls", "save_attention", "full")
 # The estimate may be a fifth off, and running out of memory costs more than recomputing does.
 _MARGIN = 1.2
+
+
+def fitted_to_memory(
+    config: RunConfig, mesh: Mesh | AbstractMesh, objective: Objective, estimate: MemoryEstimate
+) -> tuple[RunConfig, Objective]:
+    """Returns `config` and `objective` under the `remat` and `unroll` that `estimate` allows."""
+    usable = estimate.usable if estimate.knows_batch else 0
+    remat, unroll = fastest_that_fits(config, mesh, estimate, usable)
+    fitted = dataclasses.replace(config, remat=remat, unroll=unroll)  # type: ignore[arg-type]
+    if usable and fitted != config:
+        return fitted, objective.with_model(with_layer_settings(objective.model, remat, unroll))
+    return fitted, objective
 
 
 def fastest_that_fits(

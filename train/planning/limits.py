@@ -15,7 +15,7 @@ _MOST_TOKENS_AT_ONCE = 1 << 24
 
 
 def check_step(config: RunConfig, model: ModelConfig, layout: BatchLayout) -> None:
-    """What must hold on any hardware."""
+    """Refuses a run's `config`, `model` and batch `layout` if no hardware could take them."""
     check_choice("attention", config.attention, NAMES)
     if config.data.length > model.max_position_embeddings:
         raise UserError(
@@ -30,7 +30,10 @@ def check_step(config: RunConfig, model: ModelConfig, layout: BatchLayout) -> No
 
 
 def check_memory(config: RunConfig, model: ModelConfig, layout: BatchLayout) -> None:
-    """Counts only what no setting can spare, so a run that passes may still not fit."""
+    """Refuses a run's `config`, `model` and batch `layout` if they far exceed the devices' memory.
+
+    It counts only what no setting can spare, so a run that passes may still not fit.
+    """
     layers, width = model.num_hidden_layers, model.hidden_size
     layer = 3 * model.intermediate_size + 2 * model.num_attention_heads * model.head_dim
     weights = (layers * layer + model.vocab_size) * width

@@ -28,7 +28,7 @@ _TOKENS_PER_DEVICE = 2048
 
 
 def patterns_of(data: Data) -> list[str] | None:
-    """None for token ids."""
+    """Returns the paths or globs that `data` names, or None if it holds token ids."""
     parts = [data] if isinstance(data, str | os.PathLike) else data
     are_paths = all(isinstance(each, str | os.PathLike) for each in parts)
     return [os.fspath(each) for each in parts] if are_paths else None
@@ -42,7 +42,10 @@ def calibration_rows(
     text_field: str,
     rng: np.random.Generator,
 ) -> Row:
-    """Up to `rows` rows [rows, time], drawn from all of the data and packed as in training."""
+    """Returns up to `rows` rows of `length` tokens for the `loaded` model, packed as in training.
+
+    `rng` draws them from all of `data`, whose records hold their text in `text_field`.
+    """
     if (patterns := patterns_of(data)) is None:
         ids = host_inputs.checked({"input_ids": data}, loaded.config, "none")["input_ids"]
         return Row(np.asarray(ids, np.int32), np.ones(ids.shape, np.int32))
@@ -70,7 +73,10 @@ def _packed(
 
 
 def batches(loaded: LoadedModel, rows: Row, progress: bool | None) -> Iterator[Row]:
-    """Batches of one shape, with rows of padding to fill the last."""
+    """Yields `rows` in batches of one shape for the `loaded` model. Padding fills the last.
+
+    `progress` says whether a bar is shown; None leaves that to the terminal.
+    """
     count, length = rows.input_ids.shape
     shards = batch_shards(loaded.mesh) if loaded.mesh else 1
     size = shards * max(min(_TOKENS_PER_DEVICE // length, -(-count // shards)), 1)

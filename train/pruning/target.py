@@ -26,7 +26,7 @@ _THINNABLE_ROPES = ("default", "linear", "llama3")
 def target_config(
     source: ModelConfig, to: ModelConfig | str | os.PathLike[str] | None, widths: Mapping[str, int]
 ) -> ModelConfig:
-    """`source` with the widths of `to`, and then with `widths`."""
+    """Returns `source` with the widths of `to`, and then with `widths`."""
     fields = {field.name for field in dataclasses.fields(source)}
     settable = [name for name in (*_WIDTHS, _FREE) if name in fields]
     for name in widths:
@@ -58,12 +58,13 @@ def target_config(
 
 
 def changed_widths(source: ModelConfig, target: ModelConfig) -> dict[str, tuple[int, int]]:
-    """Each width that differs, before and after."""
+    """Returns each width that differs, as it is in `source` and in `target`."""
     pairs = {name: (getattr(source, name, 0), getattr(target, name, 0)) for name in _WIDTHS}
     return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
 
 def heads_per_group(config: ModelConfig) -> int:
+    """Returns how many query heads of `config` share their keys and values."""
     return config.num_attention_heads // config.num_key_value_heads
 
 

@@ -2,10 +2,7 @@
 
 import contextlib
 import dataclasses
-import logging
 import re
-import sys
-import traceback
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -27,7 +24,7 @@ from flaxmodels.train.lora import LORA
 from flaxmodels.train.objectives.base import AUXILIARY, exported
 from flaxmodels.train.step import TrainState
 
-_RECORD, _TRAINING = "run", "training"
+_METADATA, _TRAINING = "run", "training"
 _CHUNK_BYTES = 8 << 20
 
 
@@ -36,7 +33,7 @@ class SaveError(OSError):
 
 
 @dataclasses.dataclass(frozen=True)
-class Record:
+class CheckpointMetadata:
     """What a checkpoint holds beside its arrays.
 
     Attributes:
@@ -64,28 +61,28 @@ class Record:
     held_out: dict[str, float] = dataclasses.field(default_factory=dict)
 
     def data(self) -> DataConfig:
-        """The `data` section of `settings`."""
+        """Returns the `data` section of `settings`."""
         own = {key: value for key, value in self.settings.items() if key.startswith("data.")}
         return checked("data", traverse_util.unflatten_dict(own, sep=".")["data"], DataConfig)
 
 
-def read_record(checkpoint: epath.Path) -> Record:
+def read_metadata(checkpoint: epath.Path) -> CheckpointMetadata:
+    """Reads and checks what the folder `checkpoint` holds beside its arrays."""
     with _explaining_damage(checkpoint):
-        content = (checkpoint / _RECORD / "metadata").read_bytes()
-        record = parse_json(content, "its metadata", Record)
-        if str(record.step) != checkpoint.name or not 0 <= record.rows < 2**62:
-            raise ValueError(f"it holds step {record.step} and row {record.rows}")
-        record.data()  # A branch relies on it.
-    return record
+        content = (checkpoint / _METADATA / "metadata").read_bytes()
+        metadata = parse_json(content, "its metadata", CheckpointMetadata)
+        if str(metadata.step) != checkpoint.name or not 0 <= metadata.rows < 2**62:
+            raise ValueError(f"it holds step {metadata.step} and row {metadata.rows}")
+        metadata.data()  # A branch relies on it.
+    return metadata
 
 
 def restore(checkpoint: epath.Path, like: TrainState) -> TrainState:
-    """The saved state, sharded as the abstract state `like` is. `frozen` is left as in `like`."""
+    """Returns the state in `checkpoint`, sharded as the abstract `like`, with its `frozen`."""
     request = {name: ocp.args.StandardRestore(tree) for name, tree in _items(like).items()}
-    expected = read_record(checkpoint).checksum
+    expected = read_metadata(checkpoint).checksum
     with (
         _explaining_damage(checkpoint),
-        _silencing_orphaned_reads(),
         ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as reader,
     ):
         items = dict(reader.restore(checkpoint, args=ocp.args.Composite(**request)).items())
@@ -128,18 +125,22 @@ class Saver:
         self._manager = ocp.CheckpointManager(directory, options=options, handler_registry=handlers)
         self._waiter = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
-        logging.getLogger("absl").addFilter(_is_not_orbax_error)
 
-    def save(self, state: TrainState, record: Record, best_step: int | None = None) -> None:
-        """Returns once the arrays are copied, so that the next step may donate them."""
+    def save(
+        self, state: TrainState, metadata: CheckpointMetadata, best_step: int | None = None
+    ) -> None:
+        """Starts to save `state` and `metadata`, and keeps `best_step` from deletion.
+
+        It returns once the arrays are copied, so that the next step may donate them.
+        """
         self.wait()
         self._best.step = best_step
         items = _items(state)
-        record = dataclasses.replace(record, checksum=int(checksum(items)))
+        metadata = dataclasses.replace(metadata, checksum=int(checksum(items)))
         request: dict[str, Any] = {name: _in_chunks(tree) for name, tree in items.items()}
-        request[_RECORD] = ocp.args.JsonSave(dataclasses.asdict(record))
+        request[_METADATA] = ocp.args.JsonSave(dataclasses.asdict(metadata))
         with self._explaining_failure():
-            self._manager.save(record.step, args=ocp.args.Composite(**request), force=True)
+            self._manager.save(metadata.step, args=ocp.args.Composite(**request), force=True)
         # Orbax's own `check_for_errors` can take a failure from under the thread that would then
         # delete the older steps.
         self._saving = self._waiter.submit(self._manager.wait_until_finished)
@@ -150,16 +151,15 @@ class Saver:
             self.wait()
 
     def wait(self) -> None:
+        """Waits for the save that is under way, and raises if it fails."""
         if self._saving:
             with self._explaining_failure():
                 self._saving.result()
 
     def close(self) -> None:
+        """Finishes any save, and ends the background threads."""
         with self._waiter, self._explaining_failure():
-            try:
-                self._manager.close()
-            finally:
-                logging.getLogger("absl").removeFilter(_is_not_orbax_error)
+            self._manager.close()
 
     @contextlib.contextmanager
     def _explaining_failure(self) -> Iterator[None]:
@@ -176,11 +176,6 @@ def _in_chunks(tree: Any) -> Any:
     """Small chunks are read through buffers that are used again, and a new mesh reads its own."""
     chunked = ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES)
     return ocp.args.PyTreeSave(tree, save_args=jax.tree.map(lambda _: chunked, tree))
-
-
-def _is_not_orbax_error(record: logging.LogRecord) -> bool:
-    """Each of Orbax's threads logs a failed save's traceback, which would bury our one message."""
-    return record.levelno < logging.ERROR or "orbax" not in record.pathname
 
 
 def way_back(directory: epath.Path) -> str:
@@ -203,7 +198,7 @@ def _weights_item(state: TrainState) -> str:
 
 @jit_inference  # On a CPU, a plain jit would hold a copy of every array at once.
 def checksum(tree: Any) -> jax.Array:
-    """A wrapping sum of the bits, which is the same on any mesh. Orbax itself checks no array."""
+    """Returns a wrapping sum of the bits in `tree`, the same on any mesh. Orbax checks no array."""
     leaves = (x if x.itemsize == 4 else x.astype(jnp.float32) for x in jax.tree.leaves(tree))
     words = (jax.lax.bitcast_convert_type(leaf, jnp.uint32) for leaf in leaves)
     return sum((word.sum(dtype=jnp.uint32) for word in words), jnp.uint32(0))
@@ -222,30 +217,12 @@ def _explaining_damage(checkpoint: epath.Path) -> Iterator[None]:
         ) from error
 
 
-@contextlib.contextmanager
-def _silencing_orphaned_reads() -> Iterator[None]:
-    """After one read has failed, each other prints a traceback, as late as Python's exit.
-
-    So after a failure the hook stays. It lets all other reports through.
-    """
-    earlier = sys.unraisablehook
-
-    def hook(report: Any) -> None:
-        frames = [frame.f_code for frame, _ in traceback.walk_tb(report.exc_traceback)]
-        if not any("orbax" in x.co_filename or x.co_name == "call_soon_threadsafe" for x in frames):
-            earlier(report)
-
-    sys.unraisablehook = hook
-    yield
-    sys.unraisablehook = earlier
-
-
 def _reason(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
     if isinstance(error, pydantic.ValidationError):
         first = error.errors()[0]
-        return f"{'.'.join(map(str, first['loc'])) or 'its record'}: {first['msg']}"
+        return f"{'.'.join(map(str, first['loc'])) or 'its metadata'}: {first['msg']}"
     # TensorStore puts long quoted paths before the cause, and bracketed details after it.
     brief = re.sub(r' "[^"]{60,}"| \[[a-z_ ]+=\'.*', "", str(error), flags=re.DOTALL)
     return " ".join(brief.split())[:400].rstrip(".")

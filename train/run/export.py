@@ -16,13 +16,18 @@ from flaxmodels.loading.loader import usage_files
 from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.train.cluster import on_primary
 from flaxmodels.train.objectives.base import BASE, Params, exported
-from flaxmodels.train.run.checkpoints import Record, checksum
+from flaxmodels.train.run.checkpoints import CheckpointMetadata, checksum
 from flaxmodels.train.run.folder import RunFolder
 from flaxmodels.train.step import TrainStep
 
 
-def export(train_step: TrainStep, params: Params, run: RunFolder, record: Record) -> None:
-    """All hosts must call this."""
+def export(
+    train_step: TrainStep, params: Params, run: RunFolder, metadata: CheckpointMetadata
+) -> None:
+    """Writes the `params` that `train_step` has trained into `run`. All hosts must call this.
+
+    `metadata` holds the checksum that LoRA's base must still have.
+    """
     config, model, lora = train_step.config, train_step.objective.model, train_step.lora
     params, tokenizer = exported(params), Tokenizer.load(run.model)
     files = usage_files(open_folder(run.model))
@@ -38,7 +43,7 @@ def export(train_step: TrainStep, params: Params, run: RunFolder, record: Record
             return on_primary(lambda: _write(run.export, files))
         # Read again, since the frozen kernels are rounded to the run's dtype.
         weights = base.read(train_step.mesh, config.seed)
-        if int(checksum(base.held(weights))) != record.frozen[BASE]:
+        if int(checksum(base.held(weights))) != metadata.frozen[BASE]:
             raise base.changed(BASE)
         params = lora.merged(params, weights)
     return LoadedModel(model, params, tokenizer, files=files).save(run.export, overwrite=True)

@@ -6,6 +6,7 @@ import functools
 import itertools
 import logging
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -40,12 +41,13 @@ _FEW_RECORDS = 50
 
 
 class Feed(abc.ABC):
-    """
+    """Gives the loop its training batches, and evaluates on the held-out ones.
+
     Attributes:
         rows_per_epoch: the places in all of an epoch's batches.
-        tokens: in each source.
-        digest: of the data's content, where it is not kept in token stores.
-        text_length: of a typical text, for counting FLOPs.
+        tokens: how many each source has.
+        digest: a checksum of the data, where it is not kept in token stores.
+        text_length: the tokens in a typical text, for counting FLOPs.
     """
 
     rows_per_epoch: int
@@ -56,14 +58,16 @@ class Feed(abc.ABC):
 
     @abc.abstractmethod
     def batches(self, first_row: int, count: int) -> Batches:
-        """Training batches on the devices, made ahead of use."""
+        """Gives `count` training batches on the devices from `first_row` on, made ahead of use."""
 
     @abc.abstractmethod
     def evaluate(self, score: Scorer) -> Measures:
-        """The held-out sums and weights, and further measures by their names in the logs."""
+        """Calls `score` on held-out batches. Returns the sums, weights and further measures."""
 
 
 class TextFeed(Feed):
+    """Every host reads only its own rows of a stream of tokens."""
+
     def __init__(
         self,
         config: RunConfig,
@@ -106,9 +110,11 @@ class RecordFeed(Feed):
         self._objective, self._batch_size = objective, layout.batch_size
         self._most_batches = config.eval.batches
         sources, names, held_out_records = [], [], 0
+        notices: dict[RecordObjective, Counter[str]] = {}
         self._held_out: list[Example] = []
         for patterns, share, kept, apart in read_sources(config, type(objective)):
             own = objective.for_source(patterns)
+            notices[own] = own.notices
             self._held_out += _examples(own, apart, tokenizer)
             held_out_records += len(apart)
             if share is not None:
@@ -126,10 +132,12 @@ class RecordFeed(Feed):
         if self._held_out:
             self._evaluation = PackedBatches([(self._held_out, 1.0)], layout, _HELD_OUT_SEED)
         if is_primary():
-            self._report(config, names, held_out_records)
+            self._report(config, names, held_out_records, sum(notices.values(), Counter()))
 
-    def _report(self, config: RunConfig, names: list[str], held_out_records: int) -> None:
-        for notice, count in (+self._objective.notices).items():
+    def _report(
+        self, config: RunConfig, names: list[str], held_out_records: int, notices: Counter[str]
+    ) -> None:
+        for notice, count in notices.items():
             _logger.warning(f"Examples that {notice}: {count:,}.")
         for name, passes in zip(names, self.training.passes, strict=True) if names[1:] else ():
             _logger.info(f"An epoch goes {passes:.3g} times through {name}.")
@@ -164,9 +172,9 @@ class RecordFeed(Feed):
 def read_sources(
     config: RunConfig, objective: type[RecordObjective]
 ) -> Iterator[tuple[list[str], float | None, list[Any], list[Any]]]:
-    """Each source's patterns and share, its records to train on, and those held out.
+    """Yields each source's patterns and share, its records to train on, and those held out.
 
-    `data.eval` comes last, and has no share.
+    `objective` reads the sources of `config`. `data.eval` comes last, and has no share.
     """
     data = config.data
 

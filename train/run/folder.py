@@ -21,15 +21,20 @@ _FORMAT = "flaxmodels-run"
 
 
 class RunFolder(RunLayout):
+    """Reads and guards the folder of a run, whose paths `RunLayout` names."""
+
     def __init__(self, location: str | os.PathLike[str]) -> None:
         super().__init__(absolute(location))
 
     def marker(self) -> dict[str, Any] | None:
-        """What says that the folder is a run's, with the run's `id`."""
+        """Returns the content of the file that marks the folder as a run's, with the run's `id`."""
         return read_versioned(self.root / RUN_FILE, _FORMAT, RUN_VERSION)
 
     def listed_stores(self, needed: Iterable[str]) -> dict[str, list[epath.Path]]:
-        """Each source's stores. The run's own are listed by relative paths, so that it can move."""
+        """Returns each source's stores, which must include the `needed` sources.
+
+        The run's own stores are listed by relative paths, so that it can move.
+        """
         listed = read_json(self.sources, dict[str, list[str]])
         for name in needed:
             if name not in listed:
@@ -40,7 +45,7 @@ class RunFolder(RunLayout):
         }
 
     def teachers_config(self) -> ModelConfig | None:
-        """As it was when the run began. Release 0.2 kept none."""
+        """Returns the teacher's config as it was when the run began. Release 0.2 kept none."""
         return config_from_dict(read_json(self.teacher, dict)) if self.teacher.exists() else None
 
     @contextlib.contextmanager

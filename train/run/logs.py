@@ -6,6 +6,7 @@ import json
 import math
 import tempfile
 import time
+import types
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -54,6 +55,7 @@ class Logs:
             self.close = stack.pop_all().close
 
     def write(self, line: Line) -> None:
+        """Sends one `line` of metrics to every log."""
         self.last = line
         self._metrics.write(_encoded(line))
         self._metrics.flush()
@@ -65,6 +67,7 @@ class Logs:
             self.upload()
 
     def upload(self) -> None:
+        """Copies the logs that have grown to the run's bucket, if it is in one."""
         if not in_bucket(self._root):
             return
         events = epath.Path(self.tensorboard)
@@ -117,8 +120,8 @@ class _Events:
         self._writer.flush()
 
 
-def wandb_module(config: RunConfig) -> Any:
-    """None unless the run asks for it."""
+def wandb_module(config: RunConfig) -> types.ModuleType | None:
+    """Imports and returns wandb if `config` asks for it, and otherwise returns None."""
     try:
         return importlib.import_module("wandb") if config.log.wandb else None
     except ImportError as error:

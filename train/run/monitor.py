@@ -9,15 +9,15 @@ import re
 import sys
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 
 from flaxmodels.io.progress import new_bar
 from flaxmodels.train.chips import peak_flops
 from flaxmodels.train.objectives import sown
+from flaxmodels.train.objectives.base import Terms
 from flaxmodels.train.run.logs import Line, Logs
-from flaxmodels.train.step import TrainStep
+from flaxmodels.train.step import Metrics, TrainStep
 
 _logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ _REPORT_SECONDS = 15
 
 
 def held_out_summary(line: Line) -> str:
-    """A line's held-out measures, but for the parts of its loss."""
+    """Returns the held-out measures of `line` as text, without the parts of its loss."""
     return ", ".join(
         f"{name.removeprefix('eval_').removesuffix('_loss')} {value:.3f}"
         for name, value in line.items()
@@ -64,19 +64,21 @@ class Monitor:
             self._bar.start()
 
     def close(self) -> None:
+        """Ends any profile, and takes the progress bar away."""
         self._stop_trace()
         if not self._bar.disable:
             self._bar.stop()
 
     @contextlib.contextmanager
     def waiting_for_data(self) -> Iterator[None]:
+        """Counts the time within the block as spent waiting for a batch."""
         start = time.monotonic()
         yield
         self._unread_waits.append(time.monotonic() - start)
 
     @contextlib.contextmanager
     def off_the_clock(self, recurs: bool = True) -> Iterator[None]:
-        """Work that no rate covers. Only if it `recurs` does the time left allow for more of it."""
+        """Keeps the block out of the rates. If it `recurs`, the time left allows for more of it."""
         start = time.monotonic()
         yield
         seconds = time.monotonic() - start
@@ -84,11 +86,13 @@ class Monitor:
         self._started += 0 if recurs else seconds
 
     def before(self, step: int) -> None:
+        """Starts the profile if `step` is its first."""
         if self._logs and self._profile and step == self._profile[0]:
             jax.profiler.start_trace(self._logs.tensorboard)
             self._is_tracing = True
 
-    def after(self, step: int, finite: bool, counts: dict[str, Any]) -> None:
+    def after(self, step: int, finite: bool, counts: Terms) -> None:
+        """Notes that `step` is done, whether it was `finite`, and its batch's `counts`."""
         self._counts.update({name: int(count) for name, count in counts.items()})
         self._bar.update(self._task, completed=step)
         self._waited += self._unread_waits.pop(0)
@@ -98,15 +102,19 @@ class Monitor:
         if self._logs and not finite:
             _logger.warning("Step %d is skipped: its loss or gradient is not finite.", step)
 
-    def losses(self, sums: dict[str, Any], weights: dict[str, Any], prefix: str = "") -> Line:
-        """The total as `loss`, and each term's mean: as `loss_TERM` if it is a part of that."""
+    def losses(self, sums: Terms, weights: Terms, prefix: str = "") -> Line:
+        """Returns the loss, and each term's mean from its `sums` and `weights`.
+
+        A part of the loss is named `loss_TERM`, and every name starts with `prefix`.
+        """
         line = {f"{prefix}loss": self._objective.total(sums, weights)}
         for term, weight in weights.items():
             name = f"loss_{term}" if term in (*self._objective.coefficients, sown.TERM) else term
             line[prefix + name] = sums[term] / weight if weight else math.nan
         return line
 
-    def write(self, step: int, metrics: dict[str, Any], held_out: Line) -> None:
+    def write(self, step: int, metrics: Metrics, held_out: Line) -> None:
+        """Logs the `metrics` of `step`, with any `held_out` measures and the latest rates."""
         if self._logs is None:
             return
         now = time.monotonic()

@@ -22,7 +22,7 @@ from flaxmodels.train.data.bpe import train_tokenizer
 from flaxmodels.train.data.documents import read_pieces
 from flaxmodels.train.data.layout import BatchLayout
 from flaxmodels.train.data.rows import Rows
-from flaxmodels.train.data.sources import Source, open_stores, source_to_tokenize
+from flaxmodels.train.data.sources import SourceFiles, open_stores, source_to_tokenize
 from flaxmodels.train.data.stream import Corpus
 from flaxmodels.train.data.tokenizing import tokenize
 from flaxmodels.train.frozen import read_config
@@ -43,14 +43,17 @@ _logger = logging.getLogger(__name__)
 _TOKENIZER_SAMPLE_CHARACTERS = 10_000_000
 
 
-def prepare(config: RunConfig, run: RunFolder, branch: Start | None) -> None:
-    """Writes `model/` and any `tokenized/`, in place of those of an attempt that saved no step."""
+def prepare(start: Start, run: RunFolder) -> None:
+    """Writes `model/` and any `tokenized/` into `run`, for a `start` that does not resume it.
+
+    They replace those of an earlier attempt, which saved no step.
+    """
+    config, origin = start.config, start.model_source
     for folder in (run.model, run.tokenized):
         folder.rmtree(missing_ok=True)
     run.teacher.unlink(missing_ok=True)
     _check_keys(config)
     kind = objective_class(config)
-    origin = os.fspath(branch.run.model) if branch else config.init
     started = read_config(origin) if origin else None
     model = model_config(config, started)
     # Said now, and not after minutes of tokenizing.
@@ -74,25 +77,27 @@ def prepare(config: RunConfig, run: RunFolder, branch: Start | None) -> None:
     tokenizer = kind.fitted_tokenizer(_tokenizer(config, origin, training, model.vocab_size))
     model = _fitted(model, tokenizer, config, is_new=started is None)
     model = kind.fitted(config, model, tokenizer, records)
-    if branch and started and model.id2label != started.id2label:
+    if config.branch and started and model.id2label != started.id2label:
         raise UserError("A branch cannot change the labels. Use init to take the weights alone.")
     if sources:
         special_tokens(tokenizer)
         _write_stores(config, run, sources, tokenizer)
-    if config.objective.teacher:
-        write_file(run.teacher, json_bytes(read_config(config.objective.teacher).to_dict()))
+    if config.teacher:
+        write_file(run.teacher, json_bytes(read_config(config.teacher).to_dict()))
     files = _usage_files(config, model, tokenizer, origin) | tokenizer.files()
     with staged_folder(run.model, {**files, CONFIG: json_bytes(model.to_dict())}):
         pass
 
 
 def read_model(run: RunFolder) -> tuple[ModelConfig, Tokenizer]:
+    """Returns the model config and the tokenizer of a prepared `run`."""
     if not run.model.exists():
         raise UserError(f"{run.model} is missing. Restore it, or give a new out.")
     return read_config(os.fspath(run.model)), Tokenizer.load(run.model)
 
 
 def special_tokens(tokenizer: Tokenizer) -> SpecialTokens:
+    """Returns the ids of `tokenizer` that pretraining's batches need."""
     bos_id = tokenizer.cls_token_id if tokenizer.bos_token is None else tokenizer.bos_token_id
     if bos_id is None:
         raise UserError("The tokenizer needs a bos_token or cls_token.")
@@ -100,6 +105,7 @@ def special_tokens(tokenizer: Tokenizer) -> SpecialTokens:
 
 
 def open_corpus(config: RunConfig, run: RunFolder, tokenizer: Tokenizer) -> Corpus:
+    """Opens the stores of `run`, which `tokenizer` must have made, as `config` mixes them."""
     weights = [weight for _, weight in config.data.train_sources]
     names = [f"train-{number}" for number in range(len(weights))]
     stores = run.listed_stores(names)
@@ -150,7 +156,7 @@ def _usage_files(
     return files
 
 
-def _text_sources(config: RunConfig, run: RunFolder) -> dict[str, Source]:
+def _text_sources(config: RunConfig, run: RunFolder) -> dict[str, SourceFiles]:
     run.tokenized.mkdir(parents=True, exist_ok=True)
     training = enumerate(config.data.train_sources)
     named = {f"train-{number}": patterns for number, (patterns, _) in training}
@@ -160,7 +166,7 @@ def _text_sources(config: RunConfig, run: RunFolder) -> dict[str, Source]:
 
 
 def _write_stores(
-    config: RunConfig, run: RunFolder, sources: dict[str, Source], tokenizer: Tokenizer
+    config: RunConfig, run: RunFolder, sources: dict[str, SourceFiles], tokenizer: Tokenizer
 ) -> None:
     stores = {}
     for name, source in sources.items():
@@ -184,9 +190,9 @@ def _check_same_weights(config: RunConfig, started: ModelConfig, model: ModelCon
 
 
 def _tokenizer(
-    config: RunConfig, origin: str | None, training: list[Source], vocab_size: int
+    config: RunConfig, origin: str | None, training: list[SourceFiles], vocab_size: int
 ) -> Tokenizer:
-    if source := config.tokenizer or origin or config.objective.teacher:
+    if source := config.tokenizer or origin or config.teacher:
         return Tokenizer.load(source)
     if any(each.stores for each in training):
         raise UserError("data.train has token stores: set tokenizer to the one that made them.")
