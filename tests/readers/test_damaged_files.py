@@ -1,7 +1,10 @@
 """A damaged file gives records or a `UserError`, in little time and memory."""
 
+import functools
 import gzip
 import json
+import time
+import timeit
 
 import pytest
 from hypothesis import given
@@ -86,14 +89,20 @@ def test_values_of_another_type(read, sample, data):
 
 
 @pytest.mark.parametrize(
-    "content",
+    ("content", "size"),
     [
-        ",".join(map(str, range(30_000))),
-        "text,label\na,[" + "\\'" * 50_000,
-        "text,label\na,[" + "dtype=11111" * 50 + "!",
-        "text,label\na,[" + "9" * 400 + "+1j]",
+        (lambda size: ",".join(map(str, range(size))), 30_000),
+        (lambda size: "text,label\na,[" + "\\'" * size, 50_000),
+        (lambda size: "text,label\na,[" + "dtype=11111" * size + "!", 50),
+        (lambda size: "text,label\na,[" + "9" * size + "+1j]", 400),
     ],
     ids=["columns", "quotes", "backtracking", "overflow"],
 )
-def test_time_grows_with_the_file_and_no_faster(read, content):
-    read(readers.read_labelled, "a.csv", content.encode())
+def test_time_grows_with_the_file_and_no_faster(read, content, size):
+    def cpu_seconds(size):
+        data = content(size).encode()
+        call = functools.partial(read, readers.read_labelled, "a.csv", data)
+        return min(timeit.repeat(call, timer=time.thread_time, number=1, repeat=3))
+
+    # Ten times the file takes 10 times as long in linear time, and 100 times in quadratic time.
+    assert cpu_seconds(size) < 30 * cpu_seconds(size // 10)
