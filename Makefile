@@ -18,6 +18,8 @@ option = $(if $(2),--$(1)="$(2)")
 demo: .venv-demo/ready
 	PATH="$(CURDIR)/.venv-demo/bin:$$PATH" .ci/demo runs/demo
 
+# Tests skip where SmolLM2 or ModernBERT-base does not download. With
+# FLAXMODELS_REQUIRE_DOWNLOADS=1, as in CI, they fail instead.
 test: .venv/ready
 	$(PYTEST) -m "not slow"
 

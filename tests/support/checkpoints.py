@@ -15,12 +15,13 @@ import pytest
 import flaxmodels as fm
 from flaxmodels.cli import main
 from flaxmodels.convert.stored import flatten, unflatten
-from flaxmodels.io.folders import open_folder
 from flaxmodels.loading.quantized import abstract_matrix, is_quantizable
 from tests.support.helpers import tiny_model, tiny_torch_model
 
 MODERNBERT = "answerdotai/ModernBERT-base"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Many tests need those two models. Where this variable is set, their absence is no reason to skip.
+REQUIRE_DOWNLOADS = "FLAXMODELS_REQUIRE_DOWNLOADS"
 
 _SPECIAL = ["[PAD]", "[CLS]", "[SEP]", "[MASK]"]
 _MERGES = [["Ġ", "t"], ["h", "e"], ["Ġt", "he"], ["Ġ", "s"], ["Ġ", "i"], ["Ġi", "s"], ["Ġ", "a"]]
@@ -93,12 +94,23 @@ def edit_json(path, **changes):
 
 
 @functools.cache
-def download_error(hub_id):
+def _hub_error(hub_id):
+    """Asks the hub's own client, so that a fault in our code cannot pass for an absent model."""
+    from huggingface_hub import hf_hub_download
+
     try:
-        open_folder(hub_id)
-    except fm.UserError as error:
-        return str(error)
+        hf_hub_download(hub_id, "config.json")
+    except Exception as error:  # Its HTTP client, whose errors it passes on, varies by release.
+        return " ".join(f"{type(error).__name__}: {error}".split())[:200]
     return None
+
+
+def download_error(hub_id):
+    """Returns why a model does not download, or None. A model that is required fails the test."""
+    error = _hub_error(hub_id)
+    if error and hub_id in (MODERNBERT, SMOLLM2) and os.environ.get(REQUIRE_DOWNLOADS):
+        pytest.fail(f"{REQUIRE_DOWNLOADS} is set, and {hub_id} does not download: {error}")
+    return error
 
 
 def published(hub_id):
