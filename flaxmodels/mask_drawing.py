@@ -6,7 +6,6 @@ In a drawing a row is a token, and its marks are the tokens that it sees.
 import dataclasses
 import functools
 import logging
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +18,7 @@ from rich.cells import set_cell_size
 from flaxmodels.errors import UserError, check_choice
 from flaxmodels.io.folders import open_folder
 from flaxmodels.io.hub import HUB_OPTIONS
+from flaxmodels.io.paths import Location
 from flaxmodels.loading.adapter import with_base
 from flaxmodels.models.host_inputs import max_length
 from flaxmodels.ops.mask import Tokens, Window, visible
@@ -57,11 +57,7 @@ class Mask:
 
 
 def attention_masks(
-    model: str | os.PathLike[str],
-    text: str,
-    *,
-    base: str | os.PathLike[str] | None = None,
-    **hub_options: Any,
+    model: Location, text: str, *, base: Location | None = None, **hub_options: Any
 ) -> list[Mask]:
     """Returns each layer type's mask over `text`. Keywords are `load`'s; no weights are read."""
     for name in hub_options:
@@ -79,16 +75,11 @@ def attention_masks(
         raise UserError(
             f"The text has {len(tokens):,} tokens; the model takes 1 to {max_length(config):,}."
         )
-    types = config.layer_types
-    return [
-        Mask(
-            layer_type,
-            tuple(index for index, each in enumerate(types) if each == layer_type),
-            config.window(layer_type),
-            tuple(tokens),
-        )
-        for layer_type in sorted(set(types), reverse=True)
-    ]
+    masks = []
+    for kind in sorted(set(config.layer_types), reverse=True):
+        layers = tuple(index for index, each in enumerate(config.layer_types) if each == kind)
+        masks.append(Mask(kind, layers, config.window(kind), tuple(tokens)))
+    return masks
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

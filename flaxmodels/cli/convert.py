@@ -24,9 +24,7 @@ def convert(
         str | None, typer.Option(help="Another head, such as none or sequence-classification.")
     ] = None,
     num_labels: Annotated[int | None, typer.Option(help="The classes of a new head.")] = None,
-    base: Annotated[
-        str | None, typer.Option(help="The model to merge a LoRA adapter into.")
-    ] = None,
+    base: options.Base = None,
     revision: options.Revision = None,
     overwrite: options.Overwrite = False,
     as_json: JsonFlag = False,

@@ -13,12 +13,12 @@ from flaxmodels.cli.output import JsonFlag, print_json, print_json_list, printab
 
 
 def evaluate(
+    call: typer.Context,
     models: Annotated[
         list[str], typer.Argument(help="Hub ids or folders, a row each.", metavar="MODEL")
     ],
     task: Annotated[
-        str,
-        typer.Option(help="perplexity, mlm, classification, ner, qa, retrieval or similarity."),
+        str, typer.Option(help="perplexity, mlm, classification, ner, qa, retrieval or similarity.")
     ],
     data: Annotated[str, typer.Option(help="A file, a folder or a glob.")],
     split: Annotated[str | None, typer.Option(help="By default test, if there are splits.")] = None,
@@ -54,26 +54,13 @@ def evaluate(
     """Score models on a task, side by side."""
     from flaxmodels import evaluation, readers
 
-    given = _given(
-        split=split,
-        columns=readers.parse_columns(columns) if columns else None,
-        max_length=max_length,
-        stride=stride,
-        mask_ratio=mask_ratio,
-        seed=seed,
-        prompt_name=prompt_name,
-        prompt=prompt,
-        document_prompt=document_prompt,
-        dtype=dtype,
-        quantize=quantize,
-        attention=attention,
-        revision=revision,
-        base=base,
-    )
+    own = ("models", "task", "data", "compare", "as_json", "columns")
+    given = _given(**{name: value for name, value in call.params.items() if name not in own})
+    given |= {"columns": readers.parse_columns(columns)} if columns else {}
     precisions = [name.strip() for name in compare.split(",")] if compare else []
     results: list[dict[str, Any]] = []
     try:
-        for result in evaluation.results(models, task, data, precisions, batch_tokens, **given):
+        for result in evaluation.results(models, task, data, precisions, **given):
             results.append(result)
     finally:  # A model that fails does not take the scores before it along.
         if results and not as_json:
@@ -109,19 +96,13 @@ def verify(
     """Compare each layer with transformers. Exits with 1 if one departs, or 2 on an error."""
     from flaxmodels.readers import read_lines
 
-    loading = _given(
+    given = _given(
         head=head, dtype=dtype, quantize=quantize, attention=attention, revision=revision, base=base
     )
     try:
-        own_text = None if text is None else "\n".join(read_lines(text))
+        given["text"] = None if text is None else "\n".join(read_lines(text))
         found = fm.verify(
-            model,
-            against,
-            record=record,
-            overwrite=overwrite,
-            text=own_text,
-            length=length,
-            **loading,
+            model, against, record=record, overwrite=overwrite, length=length, **given
         )
     # Any of these would otherwise exit with 1, which here is a verdict on the checkpoint.
     except fm.UserError:
@@ -148,13 +129,8 @@ def _print_verification(found: Any) -> None:
     print(printable(f"{found.model} in {found.precision}, attention {found.attention}"))
     print(printable(f"against {found.against} in {found.library}, on {lengths} tokens\n"))
     rows = [
-        [
-            each.name,
-            f"{each.error:.1e}",
-            f"{each.threshold:.0e}",
-            "ok" if each.passed else "DEPARTS",
-        ]
-        for each in found.stages
+        [x.name, f"{x.error:.1e}", f"{x.threshold:.0e}", "ok" if x.passed else "DEPARTS"]
+        for x in found.stages
     ]
     _print_table([["stage", "error", "threshold", ""], *rows], text_columns=1)
     print("\nPassed." if found else f"\nFailed. The first to depart: {found.first_departure}.")

@@ -89,9 +89,8 @@ def embed(
         settings |= {"prompt_name": prompt_name, "prompt": prompt}
         settings |= {"normalize_embeddings": normalize}
     task = "feature-extraction" if per_token else "embedding"
-    vectors = fm.pipeline(task, model, **options.load_options(call.params)).stream(
-        inputs, **settings
-    )
+    pipe = fm.pipeline(task, model, **options.load_options(call.params))
+    vectors = pipe.stream(inputs, **settings)
     if out:
         shape = _write_npy(out, vectors, overwrite)
         if as_json:

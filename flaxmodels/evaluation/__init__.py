@@ -13,10 +13,8 @@ import flaxmodels
 from flaxmodels.convert.stored import DTYPES
 from flaxmodels.errors import UserError, check_choice
 from flaxmodels.evaluation import provenance
-from flaxmodels.evaluation.classification import Classification
+from flaxmodels.evaluation.head_tasks import Classification, NamedEntities, QuestionAnswering
 from flaxmodels.evaluation.language_modeling import MaskedLoss, Perplexity
-from flaxmodels.evaluation.ner import NamedEntities
-from flaxmodels.evaluation.qa import QuestionAnswering
 from flaxmodels.evaluation.retrieval import Retrieval
 from flaxmodels.evaluation.similarity import Similarity
 from flaxmodels.evaluation.task import Task, loaded, opened
@@ -71,7 +69,8 @@ def evaluate(
     """
     several = isinstance(model, list | tuple)
     models: Any = model if several else [model]
-    found = list(results(models, task, data, compare, batch_tokens, progress, **options))
+    options |= {"batch_tokens": batch_tokens, "progress": progress}
+    found = list(results(models, task, data, compare, **options))
     return found if several or compare else found[0]
 
 
@@ -80,8 +79,6 @@ def results(
     task: str,
     data: DataSource,
     compare: Sequence[str] = (),
-    batch_tokens: int | None = None,
-    progress: bool | None = None,
     **options: Any,
 ) -> Iterator[dict[str, Any]]:
     """Yields each result of `evaluate` as it is ready. The arguments are `evaluate`'s."""
@@ -105,7 +102,7 @@ def results(
     def result(name: str, source: Candidate, loading: dict[str, Any]) -> dict[str, Any]:
         start = time.perf_counter()
         model, commit = loaded(scorer.load, source, loading)
-        scores = scorer.score(model, batch_tokens, progress)
+        scores = scorer.score(model)
         return {
             **{key: x if math.isfinite(x) else None for key, x in scores.metrics.items()},
             "task": task,

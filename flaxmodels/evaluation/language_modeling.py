@@ -42,11 +42,9 @@ class Perplexity(_TextTask):
         if not model.config.is_causal:
             raise UserError("This model sees the tokens that follow, so it has no perplexity.")
 
-    def score(
-        self, model: LoadedModel, batch_tokens: int | None = None, progress: bool | None = None
-    ) -> Scores:
+    def score(self, model: LoadedModel) -> Scores:
         self.check(model)
-        scorer = LogProbs(model, batch_tokens)
+        scorer = LogProbs(model, self.batch_tokens)
         length, (bos, _) = scorer.limit(self.max_length, _CAUSAL_LENGTH), _frame(scorer.tokenizer)
         if length < max(len(bos), 1) + 1:
             raise UserError(f"max_length={length} leaves no token to predict.")
@@ -58,7 +56,7 @@ class Perplexity(_TextTask):
             for ids in self._tokens(scorer.tokenizer)
             for probe in causal_probes(ids, bos, length, stride)
         ]
-        loss, _, tokens = _means(scorer(probes, progress))
+        loss, _, tokens = _means(scorer(probes, self.progress))
         return Scores(
             {"perplexity": float(np.exp(loss)), "loss": loss},
             {"texts": len(self.records), "tokens": tokens},
@@ -81,14 +79,12 @@ class MaskedLoss(_TextTask):
             raise UserError(f"seed must not be negative, but is {self.seed}.")
         super().__post_init__()
 
-    def score(
-        self, model: LoadedModel, batch_tokens: int | None = None, progress: bool | None = None
-    ) -> Scores:
+    def score(self, model: LoadedModel) -> Scores:
         self.check(model)
-        scorer = LogProbs(model, batch_tokens)
+        scorer = LogProbs(model, self.batch_tokens)
         length = scorer.limit(self.max_length, _MASKED_LENGTH)
         probes = list(self.probes(scorer.tokenizer, length))
-        loss, accuracy, tokens = _means(scorer(probes, progress))
+        loss, accuracy, tokens = _means(scorer(probes, self.progress))
         return Scores(
             {"loss": loss, "accuracy": accuracy},
             {"texts": len(self.records), "tokens": tokens},

@@ -12,8 +12,8 @@ from mteb.models.model_meta import ScoringFunction
 
 from flaxmodels.errors import UserError
 from flaxmodels.evaluation import provenance
+from flaxmodels.evaluation.similarity import Embedder
 from flaxmodels.evaluation.task import loaded
-from flaxmodels.evaluation.vectors import Embedder
 from flaxmodels.loading import LoadedModel
 from flaxmodels.loading.loader import ModelSource
 

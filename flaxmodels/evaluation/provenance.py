@@ -32,7 +32,7 @@ def precision(model: LoadedModel) -> dict[str, str | None]:
 
 def plain(options: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the `options` that a result has nowhere else, as JSON. A hub token is left out."""
-    hidden = {*HUB_OPTIONS, "dtype", "quantize", "mesh"}
+    hidden = {*HUB_OPTIONS, "dtype", "quantize", "mesh", "batch_tokens", "progress"}
     kept = {name: x for name, x in options.items() if name not in hidden and x is not None}
     return json.loads(json.dumps(kept, default=str))
 

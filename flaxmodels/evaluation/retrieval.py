@@ -17,8 +17,8 @@ import numpy as np
 from flaxmodels import readers
 from flaxmodels.errors import UserError
 from flaxmodels.evaluation.metrics import ranking_metrics
+from flaxmodels.evaluation.similarity import Embedder
 from flaxmodels.evaluation.task import Scores, Task, with_split
-from flaxmodels.evaluation.vectors import Embedder
 from flaxmodels.loading import LoadedModel
 
 logger = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class Retrieval(Task):
         if not isinstance(folder := with_split(self.data, self.split), str | os.PathLike):
             raise UserError("retrieval takes one BEIR folder, not a list.")
         self.beir = beir = readers.read_beir(folder)
-        self.files, self.records = beir.files, ()
+        self.files = beir.files
         self.prompt_name = self.prompt_name or ("query" if self.prompt is None else None)
 
         wanted = {doc for row in beir.qrels.values() for doc, gain in row.items() if gain > 0}
@@ -62,14 +62,12 @@ class Retrieval(Task):
                 "They count as not found."
             )
 
-    def score(
-        self, model: LoadedModel, batch_tokens: int | None = None, progress: bool | None = None
-    ) -> Scores:
-        embedder = Embedder(model, batch_tokens, self.max_length)
+    def score(self, model: LoadedModel) -> Scores:
+        embedder = Embedder(model, self.batch_tokens, self.max_length)
         prompt = embedder.prompt(self.prompt_name, self.prompt)
         name = "document" if self.document_prompt is None else None
         document_prompt = embedder.prompt(name, self.document_prompt)
-        ranks = self.ranks(embedder, prompt, document_prompt, progress)
+        ranks = self.ranks(embedder, prompt, document_prompt)
         return Scores(
             ranking_metrics(self.beir.qrels, ranks),
             {"queries": len(self.beir.qrels), "documents": self.documents},
@@ -77,11 +75,11 @@ class Retrieval(Task):
         )
 
     def ranks(
-        self, embedder: Embedder, prompt: str, document_prompt: str, progress: bool | None
+        self, embedder: Embedder, prompt: str, document_prompt: str
     ) -> dict[tuple[str, str], int]:
         """Returns the rank, from 1, of each relevant document, by (query id, document id)."""
         queries = dict(sorted(self.beir.queries.items()))
-        query_vectors = embedder.vectors(queries.values(), prompt, progress)
+        query_vectors = embedder.vectors(queries.values(), prompt, self.progress)
         by_query = dict(zip(queries, query_vectors, strict=True))
 
         # A copy of a relevant text shares its vector, so that rounding cannot part the two.
@@ -99,7 +97,7 @@ class Retrieval(Task):
                     yield text
 
         total = self.documents - len(self.relevant) + len(texts)
-        vectors = embedder.vectors(_Counted(stream(), total), document_prompt, progress)
+        vectors = embedder.vectors(_Counted(stream(), total), document_prompt, self.progress)
         by_text = dict(zip(texts, vectors, strict=False))
         judgments = [
             _Judgment(query, document, self.relevant[document])

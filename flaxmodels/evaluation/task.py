@@ -34,20 +34,19 @@ class Scores(NamedTuple):
 class Task(abc.ABC):
     """Reads its `data` when it is built, so that bad data fails before any model is loaded.
 
-    The other fields are the task's options. One task scores any number of models.
+    The keywords are the task's options. One task scores any number of models.
     """
 
     data: DataSource
     _: dataclasses.KW_ONLY
     split: str | None = None
     max_length: int | None = None
-
+    batch_tokens: int | None = None
+    progress: bool | None = None
+    files: Sequence[os.PathLike[str]] = dataclasses.field(default=(), init=False)
+    records: Sequence[Any] = dataclasses.field(default=(), init=False)
     # The head that the checkpoint must have; None if the task reads the encoder's output.
     head: ClassVar[str | None] = None
-
-    def __post_init__(self) -> None:
-        self.files: Sequence[os.PathLike[str]] = ()
-        self.records: Sequence[Any] = ()
 
     @property
     def sources(self) -> list[str]:
@@ -72,13 +71,8 @@ class Task(abc.ABC):
             raise UserError(f"This task needs a {cls.head} head, but the model is a {name}.")
 
     @abc.abstractmethod
-    def score(
-        self,
-        model: loading.LoadedModel,
-        batch_tokens: int | None = None,
-        progress: bool | None = None,
-    ) -> Scores:
-        """Runs the model over the data, on the model's mesh. The options are a pipeline's."""
+    def score(self, model: loading.LoadedModel) -> Scores:
+        """Runs `model` over the data, on the model's own mesh, and returns its scores."""
 
 
 @dataclasses.dataclass(kw_only=True)

@@ -10,13 +10,7 @@ from numpy.typing import ArrayLike
 
 from flaxmodels.configs.fields import checked
 from flaxmodels.errors import UserError
-from flaxmodels.generation.batch import (
-    Request,
-    RequestBatch,
-    capacity_for,
-    new_request,
-    resolved,
-)
+from flaxmodels.generation.batch import Request, RequestBatch, capacity_for, new_request, resolved
 from flaxmodels.generation.model import GenerativeModel, check_can_generate, whole_shards
 from flaxmodels.generation.prompts import end_of_turn_ids
 from flaxmodels.generation.settings import GenerationConfig, Rows
@@ -76,9 +70,8 @@ def generate(
     if streamer is not None:
         streamer.put(ids)
     shown = 0
-    for _ in RequestBatch(model, settings, rows, whole_shards(model, len(rows))).run(
-        is_watched=streamer is not None
-    ):
+    batch = RequestBatch(model, settings, rows, whole_shards(model, len(rows)))
+    for _ in batch.run(is_watched=streamer is not None):
         for column in () if streamer is None else columns(shown):
             streamer.put(column)
             shown += 1

@@ -1,7 +1,8 @@
 """A conversation that keeps its cache between turns."""
 
 import itertools
-from collections.abc import Generator, Sequence
+import os
+from collections.abc import Generator
 from typing import Any
 
 import jax
@@ -57,10 +58,8 @@ class Chat:
                 f"With this message the chat has {len(prompt)} tokens, and the model takes "
                 f"{limit}. Shorten it, or drop earlier messages."
             )
-        row = text_request(
-            self._model, self._settings, prompt, "The chat", default_budget=_REPLY_TOKENS
-        )
-        row.number = next(self._turns)  # A turn that is asked again has new draws.
+        turn = next(self._turns)  # A turn that is asked again has new draws.
+        row = text_request(self._model, self._settings, prompt, "The chat", turn, _REPLY_TOKENS)
         return self._reply(text, row)
 
     def _reply(self, text: str, row: Request) -> Generator[str, None, None]:
@@ -93,13 +92,8 @@ class Chat:
         with self._model.under_mesh():
             if cache is not None:
                 # The prompt's last token must run, for its logits.
-                held = _shared(self._cached_ids[: cache.get_seq_length()], row.prompt[:-1])
+                both = self._cached_ids[: cache.get_seq_length()], list(row.prompt[:-1])
+                held = len(os.path.commonprefix(both))  # noqa: RUF071
                 cache = cache.rewound(config, held)
             held = 0 if cache is None else held
             return with_room(cache, config, dtype, 1, needed, _SPARE_SLOTS), held
-
-
-def _shared(first: Sequence[int], second: Sequence[int]) -> int:
-    """The length of the start that both have."""
-    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))

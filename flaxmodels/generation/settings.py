@@ -21,26 +21,14 @@ _IN_FLOAT32 = pydantic.Field(le=1e38)
 _TokenId = Annotated[int, pydantic.Field(ge=-1, lt=2**31)]
 
 # transformers' settings that change the result and that we lack, each with its value for "off".
-_LACKING: dict[str, Any] = {
-    "bad_words_ids": None,
-    "begin_suppress_tokens": None,
-    "encoder_repetition_penalty": 1,
-    "epsilon_cutoff": 0,
-    "eta_cutoff": 0,
+_LACKING: dict[str, float | None] = {
+    **dict.fromkeys(["bad_words_ids", "begin_suppress_tokens", "sequence_bias", "suppress_tokens"]),
+    **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id"]),
     "exponential_decay_length_penalty": None,
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
-    "guidance_scale": 1,
-    "min_length": 0,
-    "no_repeat_ngram_size": 0,
-    "num_beams": 1,
-    "output_logits": False,
-    "output_scores": False,
-    "penalty_alpha": 0,
-    "return_dict_in_generate": False,
-    "sequence_bias": None,
-    "suppress_tokens": None,
-    "typical_p": 1,
+    **dict.fromkeys(["encoder_repetition_penalty", "guidance_scale", "num_beams", "typical_p"], 1),
+    **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "penalty_alpha"], 0),
+    **dict.fromkeys(["min_length", "no_repeat_ngram_size"], 0),
+    **dict.fromkeys(["output_logits", "output_scores", "return_dict_in_generate"], False),
 }
 # Ported scripts pass these, and they change no token.
 _HARMLESS = ("cache_implementation", "clean_up_tokenization_spaces", "tokenizer", "use_cache")

@@ -55,10 +55,9 @@ class Repository:
     def _download(self, name: str) -> Path | None:
         from huggingface_hub import errors, hf_hub_download
 
+        options = {**self._options, "revision": self._revision}
         try:
-            return Path(
-                hf_hub_download(self.repo_id, name, revision=self._revision, **self._options)
-            )
+            return Path(hf_hub_download(self.repo_id, name, **options))
         except errors.RemoteEntryNotFoundError:
             return None
         except Exception as error:  # Its HTTP client, whose errors it passes on, varies by release.

@@ -87,7 +87,6 @@ class RangedFile:
             finally:
                 os.close(descriptor)
         if len(data) != size:
-            raise UserError(
-                f"{self.name} is cut short: it ends before byte {start + size}. {self._remedy}"
-            )
+            end = start + size
+            raise UserError(f"{self.name} is cut short: it ends before byte {end}. {self._remedy}")
         return data

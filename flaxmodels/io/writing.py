@@ -211,9 +211,8 @@ def _fill(
     put: Callable[[epath.Path, epath.Path], object],
 ) -> None:
     """Puts file after file. The config is deleted first and put last, so nothing loads between."""
-    _clear(
-        target, sorted(_files(target), key=lambda name: (name not in _CONFIGS, name == MANIFEST))
-    )
+    earlier = sorted(_files(target), key=lambda name: (name not in _CONFIGS, name == MANIFEST))
+    _clear(target, earlier)
     for name in [MANIFEST, *sorted(names, key=lambda name: name in _CONFIGS)]:
         put(source / name, target / name)
 

@@ -1,6 +1,5 @@
 """Opens a LoRA adapter's folder as the model that it makes of its base."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +13,11 @@ from flaxmodels.errors import UserError
 from flaxmodels.io.folders import Folder, open_folder
 from flaxmodels.io.hub import is_hub_id
 from flaxmodels.io.layout import ADAPTER_CONFIG, CONFIG
+from flaxmodels.io.paths import Location
 from flaxmodels.loading.accounting import flat_shapes
 
 
-def with_base(
-    folder: Folder, base: str | os.PathLike[str] | None, hub_options: dict[str, Any]
-) -> Folder:
+def with_base(folder: Folder, base: Location | None, hub_options: dict[str, Any]) -> Folder:
     """Lays an adapter's `folder` over that of its `base`. Any other folder stays as it is."""
     if folder.has(CONFIG) or not folder.has(ADAPTER_CONFIG):
         if base is not None:

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import logging
 import math
-import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +23,7 @@ from flaxmodels.convert.tensors import write_safetensors
 from flaxmodels.errors import UserError, check_choice
 from flaxmodels.inference import bucket_length, jit_inference
 from flaxmodels.io.layout import CONFIG, ORBAX_PARAMS
+from flaxmodels.io.paths import Location
 from flaxmodels.io.writing import json_bytes, staged_folder
 from flaxmodels.layers.cache import KVCache, bucket_capacity
 from flaxmodels.layers.segments import count_segments
@@ -138,7 +138,7 @@ class LoadedModel:
             raise UserError("Leave return_dict out: outputs are read by name, as in output.logits.")
         given = _without_none(input_ids=input_ids, attention_mask=attention_mask, **others)
         static: dict[str, Any] = {"output_hidden_states": output_hidden_states}
-        static |= {"output_attentions": output_attentions}
+        static["output_attentions"] = output_attentions
         if any(isinstance(values, jax.core.Tracer) for values in given.values()):
             # Traced values cannot be checked or padded on the host.
             given |= _without_none(num_segments=num_segments, logits_to_keep=logits_to_keep)
@@ -199,13 +199,7 @@ class LoadedModel:
 
         return generate(self, input_ids, attention_mask, **settings)
 
-    def save(
-        self,
-        folder: str | os.PathLike[str],
-        *,
-        format: str | None = None,
-        overwrite: bool = False,
-    ) -> None:
+    def save(self, folder: Location, *, format: str | None = None, overwrite: bool = False) -> None:
         """Writes a new folder, which appears whole or not at all. All hosts must call this.
 
         Args:
@@ -239,7 +233,7 @@ class LoadedModel:
         return None
 
     def _write(
-        self, folder: str | os.PathLike[str], params: dict[str, Any], format: str, overwrite: bool
+        self, folder: Location, params: dict[str, Any], format: str, overwrite: bool
     ) -> None:
         config = self.config.replace(
             architectures=[models.model_class(self.config, self.head).__name__],

@@ -29,6 +29,7 @@ from flaxmodels.errors import UserError, check_choice
 from flaxmodels.io.folders import Folder, open_folder
 from flaxmodels.io.hub import HUB_OPTIONS, hub_options_in
 from flaxmodels.io.layout import GENERATION_CONFIG
+from flaxmodels.io.paths import Location
 from flaxmodels.io.writing import check_destination, saved_files
 from flaxmodels.loading.accounting import account, flat_shapes, new_params, stored_head
 from flaxmodels.loading.adapter import AdaptedFolder, with_base
@@ -39,7 +40,7 @@ from flaxmodels.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-ModelSource = str | os.PathLike[str] | Folder | Mapping[str, Any]
+ModelSource = Location | Folder | Mapping[str, Any]
 
 # Keywords of transformers' `from_pretrained` that ported scripts bring along, and what to do.
 _PORTED = {
@@ -66,7 +67,7 @@ def load(
     attention: str = "auto",
     config: object = None,
     seed: int = 0,
-    base: str | os.PathLike[str] | None = None,
+    base: Location | None = None,
     **options: Any,
 ) -> LoadedModel:
     """Loads a checkpoint onto the devices, one parameter at a time.
@@ -140,7 +141,7 @@ def load(
 
 def convert_checkpoint(
     source: ModelSource,
-    destination: str | os.PathLike[str],
+    destination: Location,
     *,
     format: str | None = None,
     overwrite: bool = False,

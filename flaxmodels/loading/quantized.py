@@ -114,9 +114,8 @@ class QuantizedWeights:
         def restore(keys: jax.tree_util.KeyPath, like: jax.ShapeDtypeStruct) -> jax.Array:
             return self.stored.read_array(head, _path(keys), like.sharding)
 
-        return jax.tree.map_with_path(restore, matrices) | self.stored.read(
-            head, shapes, plain, dtype
-        )
+        params = jax.tree.map_with_path(restore, matrices)
+        return params | self.stored.read(head, shapes, plain, dtype)
 
     def _matrices(
         self, head: str, shapes: Shapes, wanted: Shardings, dtype: str

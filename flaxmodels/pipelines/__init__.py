@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from flaxmodels.errors import UserError, check_choice
+from flaxmodels.io.paths import Location
 from flaxmodels.loading import LoadedModel
 from flaxmodels.loading.loader import ModelSource
 from flaxmodels.pipelines.base import Pipeline
@@ -49,7 +50,7 @@ def pipeline(
     task: str,
     model: ModelSource | LoadedModel,
     *,
-    tokenizer: Tokenizer | str | os.PathLike[str] | None = None,
+    tokenizer: Tokenizer | Location | None = None,
     batch_tokens: int | None = None,
     **options: Any,
 ) -> Any:

@@ -140,9 +140,8 @@ def _best(
     choices: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array]:
     """The scores and ids [masks, top_k] of the best tokens at `masks`, pairs of (row, column)."""
-    logits: Any = model.apply(
-        {"params": params}, hidden[masks[:, 0], masks[:, 1]], method="predict"
-    )
+    states = hidden[masks[:, 0], masks[:, 1]]
+    logits: Any = model.apply({"params": params}, states, method="predict")
     probabilities = jax.nn.softmax(logits)
     if choices is None:
         return jax.lax.top_k(probabilities, top_k)

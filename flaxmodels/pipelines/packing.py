@@ -59,10 +59,8 @@ def pack(
     if is_small and layouts:
         last = layouts[-1]
         needed_rows = power_of_two(last.places[-1].row // row_multiple + 1) * row_multiple
-        last.rows, last.length = (
-            min(last.rows, needed_rows),
-            min(last.length, bucket_length(last.used)),
-        )
+        last.rows = min(last.rows, needed_rows)
+        last.length = min(last.length, bucket_length(last.used))
     return (_batch(texts, layout) for layout in layouts)
 
 
@@ -87,9 +85,8 @@ def _layouts(lengths: Sequence[int], batch_tokens: int, row_multiple: int) -> It
             length = bucket_length(max(waiting.longest, share))
         rows = max(share // length, 1) * row_multiple
         filled = itertools.takewhile(lambda _: waiting, range(rows))
-        yield _Layout(
-            [at for row in filled for at in _fill_row(waiting, row, length)], rows, length
-        )
+        places = [at for row in filled for at in _fill_row(waiting, row, length)]
+        yield _Layout(places, rows, length)
 
 
 def _shorten_rows(layouts: list[_Layout], batch_tokens: int) -> None:

@@ -105,13 +105,9 @@ def _text_or_pair(item: object, name: str) -> TextOrPair:
         item = item["text"], item.get("text_pair")
     if not (isinstance(item, tuple | list) and len(item) == 2):
         return as_text(item, name)
-    first, second = item
+    first, second = as_text(item[0], name), item[1]
     # As in transformers, an empty second text makes no pair.
-    return (
-        as_text(first, name)
-        if second in (None, "")
-        else (as_text(first, name), as_text(second, name))
-    )
+    return first if second in (None, "") else (first, as_text(second, name))
 
 
 @functools.partial(jit_inference, static_argnums=0)

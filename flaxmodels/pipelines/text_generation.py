@@ -102,13 +102,11 @@ class TextGenerationPipeline(Pipeline):
         **given: Any,
     ) -> Iterator[str]:
         """Yields what follows `prompt`, in pieces as it is made. Keywords are as in `stream`."""
-        settings = api.text_settings(
-            self.model, not isinstance(prompt, str), chat_template, **given
-        )
+        is_chat = not isinstance(prompt, str)
+        settings = api.text_settings(self.model, is_chat, chat_template, **given)
         room = self._room(settings, given) if truncation else None
-        ids = self._ids(
-            prompt, "The prompt", room, {"tools": tools, "chat_template": chat_template}
-        )
+        for_template = {"tools": tools, "chat_template": chat_template}
+        ids = self._ids(prompt, "The prompt", room, for_template)
         return api.stream_with(self.model, ids, settings)
 
     def _room(self, settings: GenerationConfig, given: Mapping[str, Any]) -> int:

@@ -128,7 +128,7 @@ def source_files(source: DataSource, *, split: str | None = None) -> list[epath.
     return files
 
 
-def find_files(patterns: Sequence[str | os.PathLike[str]]) -> list[epath.Path]:
+def find_files(patterns: Sequence[Location]) -> list[epath.Path]:
     """Returns the files that the paths, folders or globs in `patterns` name, each once."""
     found: dict[epath.Path, None] = {}
     for pattern in patterns:

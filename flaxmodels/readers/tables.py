@@ -63,16 +63,12 @@ def table_records(
 
 def _header(lines: list[str], usual: str, columns: Columns) -> tuple[int, str, list[str]]:
     """The header's place among `lines`, its separator and its cells."""
-    rows = [
-        max(
-            (
-                (separator, next(csv.reader([line], delimiter=separator)))
-                for separator in usual + ",\t;|"
-            ),
-            key=lambda row: len(row[1]),
-        )
-        for line in lines
-    ]
+
+    def widest(line: str) -> tuple[str, list[str]]:
+        splits = ((mark, next(csv.reader([line], delimiter=mark))) for mark in usual + ",\t;|")
+        return max(splits, key=lambda split: len(split[1]))
+
+    rows = [widest(line) for line in lines]
     filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in rows]
     for at, (separator, cells) in enumerate(rows):
         # A title is narrower than the header. Anything else above it could be data.

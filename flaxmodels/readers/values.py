@@ -122,9 +122,9 @@ class DataRow:
                 value = float(plain)
         if isinstance(value, int) and abs(value) < 2**64:
             return int(value)
-        if (isinstance(value, str) and value) or (
-            isinstance(value, float) and math.isfinite(value)
-        ):
+        if isinstance(value, str) and value:
+            return value
+        if isinstance(value, float) and math.isfinite(value):
             return value
         raise self.error(role, f"must be a name or a finite number, not {repr(value)[:40]}")
 

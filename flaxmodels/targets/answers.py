@@ -1,18 +1,16 @@
 """Answers as spans of tokens: the rows of a question, their targets, and the likeliest spans."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from flaxmodels.errors import UserError
+from flaxmodels.readers import Question
 from flaxmodels.targets.windows import TextWindow, windows
 from flaxmodels.targets.words import trimmed
 from flaxmodels.tokenizer import Tokenizer
 from flaxmodels.tokenizer.frames import Frame
-
-if TYPE_CHECKING:  # The pipelines start sooner without the readers.
-    from flaxmodels.readers import Question
 
 # As in BERT's recipe for SQuAD.
 USUAL_LENGTH, LONGEST_ANSWER = 384, 30
@@ -61,7 +59,7 @@ def passages(
         yield Passage(context, offsets, windows(ids, frame, limit, stride))
 
 
-def answer_positions(question: "Question", passage: Passage) -> list[tuple[int, int]]:
+def answer_positions(question: Question, passage: Passage) -> list[tuple[int, int]]:
     """Returns the first answer's first and last position in each window that has all of it."""
     absent = NO_ANSWER, NO_ANSWER
     if not question.answers:
@@ -128,13 +126,12 @@ def _descending(values: np.ndarray) -> Iterator[int]:
         yield from np.argsort(-values, kind="stable")[1:].tolist()
 
 
-def _characters(question: "Question") -> tuple[int, int]:
+def _characters(question: Question) -> tuple[int, int]:
     """Where the first answer is: its occurrence nearest to the offset that the file gives."""
     (text, given), context = question.answers[0], question.context
     near = max(given or 0, 0)
-    found = [
-        at for at in (context.rfind(text, 0, near + len(text)), context.find(text, near)) if at >= 0
-    ]
+    nearest = context.rfind(text, 0, near + len(text)), context.find(text, near)
+    found = [at for at in nearest if at >= 0]
     if not found:
         raise UserError(f"{question.place}: the answer {text[:60]!r} is not in the context.")
     start = min(found, key=lambda at: abs(at - near))

@@ -10,11 +10,9 @@ from flaxmodels.errors import UserError
 from flaxmodels.readers import Labelled
 from flaxmodels.readers.values import ClassName, Label
 
-SINGLE, MULTIPLE, REGRESSION = (
-    "single_label_classification",
-    "multi_label_classification",
-    "regression",
-)
+SINGLE = "single_label_classification"
+MULTIPLE = "multi_label_classification"
+REGRESSION = "regression"
 
 logger = logging.getLogger(__name__)
 

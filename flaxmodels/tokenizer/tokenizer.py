@@ -14,7 +14,7 @@ from flaxmodels.errors import UserError, check_choice
 from flaxmodels.io.folders import Folder, open_folder
 from flaxmodels.io.hub import hub_options_in
 from flaxmodels.io.layout import CONFIG
-from flaxmodels.io.paths import as_path
+from flaxmodels.io.paths import Location, as_path
 from flaxmodels.io.writing import json_bytes, staged_folder
 from flaxmodels.tokenizer.backend import TextOrPair, Truncation
 from flaxmodels.tokenizer.encoding import BatchEncoding, located_rows, padded
@@ -38,7 +38,7 @@ class Tokenizer(Vocabulary):
     """
 
     @classmethod
-    def load(cls, source: str | os.PathLike[str], **options: Any) -> Self:
+    def load(cls, source: Location, **options: Any) -> Self:
         """Reads the tokenizer of a hub id, a model's folder or a run folder.
 
         `options` are huggingface_hub's, as in `flaxmodels.load`, and attributes to set, such as
@@ -73,7 +73,7 @@ class Tokenizer(Vocabulary):
             "tokenizer_config.json": json_bytes(self.config),
         }
 
-    def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
+    def save(self, folder: Location, overwrite: bool = False) -> None:
         """Writes `files()` as a new folder; `overwrite` lets it replace a saved tokenizer.
 
         A model's folder is never changed. That it holds this tokenizer already is no error, since
@@ -331,9 +331,8 @@ class Tokenizer(Vocabulary):
         groups = [item if isinstance(item, tuple) else (item,) for item in inputs]
         locate: Callable[..., list[LocatedTokens]] = self.locate_words if in_words else self.locate
         tokens = iter(locate([text for group in groups for text in group], **options))
-        frames = [
-            self.frame(pair) if add_special_tokens else Frame([], [], []) for pair in (False, True)
-        ]
+        bare = Frame([], [], [])
+        frames = self._frames if add_special_tokens else (bare, bare)
         framed = [([next(tokens) for _ in group], frames[len(group) > 1]) for group in groups]
         return located_rows(framed, self._truncation(truncation, max_length), stride)
 

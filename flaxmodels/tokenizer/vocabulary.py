@@ -27,11 +27,13 @@ _NO_LIMIT = 10**18
 _Limit = Annotated[float, pydantic.Field(ge=1)]
 
 
-class _SpecialToken:
-    """The text of the special token that the attribute is named for, or None."""
-
+class _Attribute:
     def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
+        self._name = name.removesuffix("_id")
+
+
+class _SpecialToken(_Attribute):
+    """The text of the special token that the attribute is named for, or None."""
 
     def __get__(self, tokenizer: "Vocabulary", owner: type) -> str | None:
         token = tokenizer.config.get(self._name)
@@ -43,31 +45,25 @@ class _SpecialToken:
         tokenizer.config[self._name] = token
 
 
-class _SpecialTokenId:
+class _SpecialTokenId(_Attribute):
     """The id of the special token that the attribute is named for, or None."""
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._token_name = name.removesuffix("_id")
-
     def __get__(self, tokenizer: "Vocabulary", owner: type) -> int | None:
-        token = getattr(tokenizer, self._token_name)
+        token = getattr(tokenizer, self._name)
         return None if token is None else tokenizer.convert_tokens_to_ids(token)
 
     def __set__(self, tokenizer: "Vocabulary", token_id: int | None) -> None:
         if token_id is not None and not 0 <= token_id < len(tokenizer):
-            raise UserError(f"{self._token_name}_id {token_id} is outside the vocabulary.")
+            raise UserError(f"{self._name}_id {token_id} is outside the vocabulary.")
         token = None if token_id is None else tokenizer.convert_ids_to_tokens(token_id)
-        setattr(tokenizer, self._token_name, token)
+        setattr(tokenizer, self._name, token)
 
 
-class _Setting:
+class _Setting(_Attribute):
     """The key of tokenizer_config.json that the attribute is named for, held to a type."""
 
     def __init__(self, annotation: Any, default: Any) -> None:
         self._annotation, self._default = annotation, default
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
 
     def __get__(self, tokenizer: "Vocabulary", owner: type) -> Any:
         value = tokenizer.config.get(self._name)
@@ -136,9 +132,8 @@ class Vocabulary:
 
     @property
     def model_max_length(self) -> int | None:
-        limit = checked(
-            "model_max_length", self.config.get("model_max_length") or _NO_LIMIT, _Limit
-        )
+        stored = self.config.get("model_max_length") or _NO_LIMIT
+        limit = checked("model_max_length", stored, _Limit)
         return int(limit) if limit < _NO_LIMIT else None
 
     @model_max_length.setter

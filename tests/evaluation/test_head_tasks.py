@@ -11,10 +11,8 @@ from hypothesis import strategies as st
 
 import flaxmodels as fm
 from flaxmodels import readers
-from flaxmodels.evaluation.classification import Classification
+from flaxmodels.evaluation.head_tasks import Classification, NamedEntities, QuestionAnswering
 from flaxmodels.evaluation.metrics import answer_metrics, class_metrics, entity_metrics
-from flaxmodels.evaluation.ner import NamedEntities
-from flaxmodels.evaluation.qa import QuestionAnswering
 from flaxmodels.pipelines import TextClassificationPipeline
 from flaxmodels.targets.classes import MULTIPLE, REGRESSION, SINGLE
 from tests.evaluation.samples import sentences, write_lines
