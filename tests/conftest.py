@@ -20,20 +20,33 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
-def quick_compile(monkeypatch):
-    """Compiles CPU programs up to 8 times sooner, into slower code: for tests of tiny models."""
+def quick_compile(request, monkeypatch):
+    """Compiles CPU programs up to 8 times sooner, into slower code: for tests of tiny models.
+
+    A test that is marked `optimized` is exempt, and so checks the very program that users run.
+    """
+    if jax.default_backend() != "cpu" or request.node.get_closest_marker("optimized"):
+        yield
+        return
+    if jax.__version_info__ < (0, 11):
+        _turn_off_fusion_emitters(monkeypatch)
+    earlier = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", earlier)
+
+
+def _turn_off_fusion_emitters(monkeypatch):
+    """Compiles four times sooner still on jax 0.10, which has no public switch for one test."""
     from jax._src import compiler
 
-    quick = {"xla_backend_optimization_level": 0}
-    if jax.__version_info__ < (0, 11):
-        quick["xla_cpu_use_fusion_emitters"] = False
     usual = compiler.get_compile_options
 
     def options(*args, env_options_overrides=None, **kwargs):
-        return usual(*args, env_options_overrides=quick | (env_options_overrides or {}), **kwargs)
+        overrides = {"xla_cpu_use_fusion_emitters": False} | (env_options_overrides or {})
+        return usual(*args, env_options_overrides=overrides, **kwargs)
 
-    if jax.default_backend() == "cpu":
-        monkeypatch.setattr(compiler, "get_compile_options", options)
+    monkeypatch.setattr(compiler, "get_compile_options", options)
 
 
 @pytest.fixture(scope="session")

@@ -37,8 +37,12 @@ LLAMA3 = {
 }
 
 
+def optimized(*case):
+    return pytest.param(*case, marks=pytest.mark.optimized)
+
+
 def slow(*case):
-    return pytest.param(*case, marks=pytest.mark.slow)
+    return pytest.param(*case, marks=[pytest.mark.slow, pytest.mark.optimized])
 
 
 def run(model, params, ids, **inputs):
@@ -49,12 +53,14 @@ def run(model, params, ids, **inputs):
     ("family", "head", "overrides"),
     [
         ("gemma2", "none", {"num_hidden_layers": 3, "rope_theta": 300.0, **UNCAPPED}),
-        ("gemma2", CAUSAL, {}),
+        optimized("gemma2", CAUSAL, {}),
         ("gemma2", SEQUENCE, {"num_hidden_layers": 2, "num_labels": 3, "attention_bias": True}),
         ("gemma2", TOKEN, {"num_hidden_layers": 2, "num_labels": 5, "rms_norm_eps": 0.1}),
-        ("gemma3_text", CAUSAL, {"final_logit_softcapping": 4.0, "attn_logit_softcapping": 1.0}),
+        optimized(
+            "gemma3_text", CAUSAL, {"final_logit_softcapping": 4.0, "attn_logit_softcapping": 1.0}
+        ),
         ("gemma3_text", "none", {"use_bidirectional_attention": True, "sliding_window": 9}),
-        ("llama", CAUSAL, {"rope_scaling": LLAMA3, "mlp_bias": True, "head_dim": 12}),
+        optimized("llama", CAUSAL, {"rope_scaling": LLAMA3, "mlp_bias": True, "head_dim": 12}),
         slow("gemma2", CAUSAL, {"tie_word_embeddings": False, **UNCAPPED}),
         slow("gemma3_text", "none", {"num_hidden_layers": 8, "sliding_window_pattern": 6}),
         slow("gemma3_text", CAUSAL, {"tie_word_embeddings": False, "is_causal": False}),

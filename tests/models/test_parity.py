@@ -96,7 +96,7 @@ def check(family, head, *, training=False, **overrides):
 # Each class runs once, and between them they vary every field that changes the computation.
 CASES = [
     ("ultrabert", "none", {"num_hidden_layers": 8, "rms_norm_eps": 0.1, "pad_token_id": None}),
-    ("ultrabert", "masked-lm", {}),
+    pytest.param("ultrabert", "masked-lm", {}, marks=pytest.mark.optimized),
     (
         "ultrabert",
         "masked-lm",
@@ -108,7 +108,7 @@ CASES = [
     ("ultrabert", TOKEN, {"num_labels": 5, "layer_types": [FULL, SLIDING, SLIDING]}),
     ("ultrabert", SPAN, {"attention_windows": [None, 6, None], "rope_theta": [900.0, 50.0, 900.0]}),
     ("modernbert", "none", {"num_hidden_layers": 7, "norm_eps": 0.1, "norm_bias": True}),
-    ("modernbert", "masked-lm", {}),
+    pytest.param("modernbert", "masked-lm", {}, marks=pytest.mark.optimized),
     (
         "modernbert",
         "masked-lm",
