@@ -67,10 +67,18 @@ def test_a_mesh_shards_the_weights_and_changes_nothing(model, tmp_path, format):
     assert_same_params(fm.load(tmp_path / "gathered"), model)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.1), ("float16", 0.01)])
-def test_half_precision_runs(model, tmp_path, dtype, tolerance):
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.04), ("float16", 0.005)])
+def test_half_precision_errs_little_more_than_rounding_the_weights(
+    model, tmp_path, dtype, tolerance
+):
     model.save(tmp_path)
-    assert_close(fm.load(tmp_path, dtype=dtype)(IDS).logits, model(IDS).logits, tolerance)
+    exact, found = model(IDS).logits, fm.load(tmp_path, dtype=dtype)(IDS).logits
+    assert_close(found, exact, tolerance)
+
+    # Float32 arithmetic on the rounded weights has the error that no implementation can avoid.
+    rounded = jax.tree.map(lambda x: x.astype(dtype).astype(x.dtype), model.params)
+    unavoidable = np.linalg.norm(fm.LoadedModel(model.model, rounded)(IDS).logits - exact)
+    assert 0.5 < np.linalg.norm(found - exact) / unavoidable < 1.75
 
 
 def test_loaded_weights_can_be_donated(model, tmp_path):
