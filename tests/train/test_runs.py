@@ -32,6 +32,7 @@ from flaxmodels.train.run.folder import RunFolder
 from flaxmodels.train.run.monitor import Monitor
 from flaxmodels.train.run.prepare import open_corpus, read_model, special_tokens
 from tests.support.helpers import assert_close
+from tests.support.offline_wandb import offline_wandb, read_offline_run
 from tests.train import tiny
 from tests.train.tiny import assert_identical, exported_bytes, losses, read_metrics, tiny_config
 
@@ -326,12 +327,12 @@ def test_a_run_that_diverges_stops_without_an_export(config, tmp_path):
     assert max(losses(tmp_path)) == 11 and not (tmp_path / "export").exists()
 
 
-def test_wandb_the_profiler_and_mfu_come_on_request(config, halfway, monkeypatch):
-    monkeypatch.setitem(sys.modules, "wandb", wandb := mock.MagicMock())
-    train(config(halfway, {"log.wandb": "bands", "log.profile": [7, 8], "log.peak_flops": 1e9}))
-    assert wandb.init.call_args.kwargs["id"] == RunFolder(halfway).marker()["id"]
-    calls = wandb.init.return_value.__enter__.return_value.log.call_args_list
-    assert {call.kwargs["step"]: call.args[0]["loss"] for call in calls} == {
+def test_wandb_the_profiler_and_mfu_come_on_request(config, halfway, tmp_path):
+    with offline_wandb(tmp_path / "wandb-home"):
+        train(config(halfway, {"log.wandb": "bands", "log.profile": [7, 8], "log.peak_flops": 1e9}))
+    run, logged = read_offline_run(halfway)
+    assert (run.run_id, run.project) == (RunFolder(halfway).marker()["id"], "bands")
+    assert {step: values["loss"] for step, values in logged.items()} == {
         step: loss for step, loss in losses(halfway).items() if step > 5
     }
     assert list((halfway / "tensorboard").glob("plugins/profile/*/*.xplane.pb"))
