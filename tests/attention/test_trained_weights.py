@@ -30,8 +30,8 @@ def embeddings(texts, dtype, backend):
     config = m.config.replace(num_hidden_layers=DEPTH, layer_types=m.config.layer_types[:DEPTH])
     params = m.params | {"layers": jax.tree.map(lambda x: x[: DEPTH - 1], m.params["layers"])}
     m = dataclasses.replace(m, model=m.model.clone(config=config), params=params)
-    # The pipeline batches as for an accelerator, and on this thread, which alone interprets.
-    with mock.patch.object(jax, "default_backend", return_value="gpu"):
+    # On a CPU the pipeline would use other threads, and only this one interprets kernels.
+    with mock.patch("flaxmodels.pipelines.running.target_device"):
         return fm.pipeline("embedding", m)(texts)
 
 

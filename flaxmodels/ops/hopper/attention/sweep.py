@@ -169,7 +169,7 @@ def sweep(
 
         # A strip that is redone is stored by the tile before, and by that alone.
         @pl.when(strip >= at.first_new_strip)
-        def _() -> None:
+        def store() -> None:
             exits = iter(buffers.values())
             for name, result in results.items():
                 if result.ndim == 1:
