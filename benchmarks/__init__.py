@@ -27,7 +27,7 @@ SUITES = (
 
 
 def all_rows() -> dict[str, Row]:
-    """Every row for the device, by its full name."""
+    """Returns every row for the device, by its full name."""
     return {
         f"{suite}/{row.name}": _for_this_run(row)
         for suite in SUITES
@@ -36,7 +36,7 @@ def all_rows() -> dict[str, Row]:
 
 
 def _for_this_run(row: Row) -> Row:
-    """A TPU has no peers in PyTorch. Targets hold neither there nor at a rehearsal's sizes."""
+    """Drops a row's PyTorch peers on a TPU, and its targets on a TPU or in a rehearsal."""
     on_tpu = target() == "tpu"
     kept = [each for each in row.contestants if each.framework == "jax" or not on_tpu]
     targets = {} if on_tpu or is_rehearsal() else row.targets

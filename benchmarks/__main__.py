@@ -94,7 +94,10 @@ def _chosen(rows: dict[str, Row], options: argparse.Namespace) -> dict[str, Row]
 
 
 def _run(rows: dict[str, Row], file: Path, options: argparse.Namespace) -> bool:
-    """Whether all went well. A peer that cannot run is a result, but wrong outputs are a fault."""
+    """Runs the rows, and returns whether all went well.
+
+    A peer that cannot run is a result, but wrong outputs are a fault.
+    """
     interpreters = {"jax": options.jax_python, "torch": options.torch_python}
     timeout = options.timeout or (1200 if options.all else 300)
     parallel, prepared = max(options.parallel, 1), time.monotonic() + options.prepare_within
@@ -113,7 +116,7 @@ def _run(rows: dict[str, Row], file: Path, options: argparse.Namespace) -> bool:
 
 
 def _read(file: Path) -> dict[str, Result]:
-    """Each row's last result, suite by suite."""
+    """Returns each row's last result, in the order of the suites."""
     results = {each["name"]: each for each in map(json.loads, file.read_text().splitlines())}
     return dict(sorted(results.items(), key=lambda item: SUITES.index(item[0].split("/")[0])))
 

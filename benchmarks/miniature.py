@@ -58,7 +58,7 @@ def main() -> None:
 
 
 def _train_all(data: Path, out: Path, scale: float) -> dict[str, tuple[Path, Path | None]]:
-    """Each run's folder, and that of any weights it started from."""
+    """Trains all runs. Returns each run's folder, and the folder of its first weights if any."""
     text = [str(data / "gutenberg"), str(data / "wikitext2/wiki.valid.raw")]
     teacher, pruned = out / "teacher", out / "pruned"
 

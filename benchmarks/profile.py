@@ -25,7 +25,7 @@ _MARK = re.compile(r"(end: )?(?!while|call|cond)([a-z][\w\-]*)(\.\d+)?")
 
 
 def seconds_by_kind(marks: Iterable[tuple[float, str]]) -> collections.Counter[str]:
-    """Each moment counts for the running operation that started last."""
+    """Sums the time by kind of operation. Where operations nest, the innermost one counts."""
     totals: collections.Counter[str] = collections.Counter()
     running: dict[str, str] = {}
     before = 0.0

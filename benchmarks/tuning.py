@@ -25,7 +25,7 @@ Records = list[dict[str, Any]]
 
 
 class SciFact:
-    """Training pairs with no text twice; the test queries, with their documents and some more."""
+    """Holds training pairs with no text twice, and the test queries with a cut-down corpus."""
 
     def __init__(self, data: Path) -> None:
         seen, self.test = (readers.read_beir(data / "scifact", split=x) for x in ("train", "test"))
@@ -91,7 +91,7 @@ def embed_peer(data: Path, out: Path) -> dict[str, Any]:
 
 
 def sft(data: Path, out: Path) -> dict[str, Any]:
-    """The 96 shortest seed tasks, and the 40 shortest of the instructions meant for evaluation."""
+    """Trains on the 96 shortest seed tasks, and tests on the 40 shortest evaluation tasks."""
 
     def shortest(name: str, count: int) -> Records:
         found = readers.read_conversations(data / "self_instruct" / name)
@@ -108,7 +108,7 @@ def sft(data: Path, out: Path) -> dict[str, Any]:
 
 
 def dpo(data: Path, out: Path) -> dict[str, Any]:
-    """The 64 shortest pairs, of which every other is held out. All margins start at 0."""
+    """Trains on half of the 64 shortest pairs, and tests on the rest. All margins start at 0."""
     lines = (data / "qa_feedback/dev_pairs.jsonl").read_text().splitlines()
     keys = "prompt", "chosen", "rejected"
     pairs = _shortest([{key: json.loads(line)[key] for key in keys} for line in lines], 64)
@@ -146,7 +146,7 @@ def _shortest(records: Records, count: int) -> Records:
 
 
 def _reply_log_probs(source: Any, exchanges: list[tuple[str, ...]]) -> np.ndarray:
-    """For each prompt and reply, the reply's log-probability and its number of tokens."""
+    """Returns each reply's log-probability given its prompt, and its number of tokens."""
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

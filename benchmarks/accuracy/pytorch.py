@@ -24,7 +24,7 @@ class Tagging:
         )
 
     def _run(self, records: Records) -> list[torch.Tensor]:
-        """Each sentence's logits at the first token of each word."""
+        """Returns each sentence's logits at the first token of each word."""
         words = [[f" {word}" for word in record["tokens"]] for record in records]
         batch = self.tokenizer(words, is_split_into_words=True, padding=True, return_tensors="pt")
         logits = self.model(batch.input_ids, batch.attention_mask).logits
@@ -50,7 +50,7 @@ class Answering:
         self.model = transformers.AutoModelForQuestionAnswering.from_pretrained(source)
 
     def _run(self, records: Records) -> tuple[Any, torch.Tensor]:
-        """The encoding, and logits [batch, time, start and end] that rule out the padding."""
+        """Returns the encoding, and logits [batch, time, 2] that rule out the padding."""
         pairs = [(record["question"].strip(), record["context"]) for record in records]
         batch = self.tokenizer(pairs, padding=True, return_tensors="pt")
         output = self.model(batch.input_ids, batch.attention_mask)
@@ -89,7 +89,7 @@ TASKS = {"ner": Tagging, "qa": Answering}
 def finetune(
     task: str, source: str, recipe: Recipe, train: Records, test: Records, out: Path
 ) -> dict[str, Any]:
-    """The scores and each step's loss. `out` gets the model before and after training."""
+    """Returns the scores and each step's loss. `out` gets the model before and after training."""
     torch.manual_seed(0)
     learner = TASKS[task](source, train)
     model = learner.model.float().train()

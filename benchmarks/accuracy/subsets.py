@@ -11,7 +11,7 @@ Records = list[dict[str, Any]]
 
 
 class Recipe(NamedTuple):
-    """`cut` takes the data's folder, and gives the training and the test records."""
+    """How to fine-tune on one data set. `cut` reads its training and test records from a folder."""
 
     cut: Callable[[Path], tuple[Records, Records]]
     batch_size: int
@@ -20,7 +20,7 @@ class Recipe(NamedTuple):
 
 
 def clinc(data: Path) -> tuple[Records, Records]:
-    """Half of the training requests of each intent, and every in-scope test request."""
+    """Returns half of each intent's training requests, and every in-scope test request."""
     splits = json.loads((data / "clinc150/data_full.json").read_text())
     train, test = (
         [{"text": text, "label": label} for text, label in splits[name]]
@@ -30,7 +30,7 @@ def clinc(data: Path) -> tuple[Records, Records]:
 
 
 def wnut(data: Path) -> tuple[Records, Records]:
-    """480 training sentences that hold an entity, and every sixth test sentence."""
+    """Returns 480 training sentences that hold an entity, and every sixth test sentence."""
     train, test = (
         _sentences(data / "wnut17" / name)
         for name in ("wnut17train.conll", "emerging.test.annotated")
@@ -68,7 +68,7 @@ def _shuffled(items: list[Any]) -> list[Any]:
 
 
 def _in_even_batches(records: Records, size: Callable[[Any], int]) -> Records:
-    """Each 8 records are of about one length, which spares transformers most of its padding."""
+    """Orders the records in batches of 8 of about one length, to spare transformers padding."""
     ordered = sorted(records, key=size)
     batches = [ordered[start : start + 8] for start in range(0, len(ordered), 8)]
     return [record for batch in _shuffled(batches) for record in batch]

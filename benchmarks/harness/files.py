@@ -50,5 +50,5 @@ def _write(module: str, name: str, folder: Path, arguments: tuple[Any, ...]) -> 
 
 
 def new_path() -> Path:
-    """A name that is free. The harness deletes what a contestant leaves in its working folder."""
+    """Returns an unused path in the contestant's working folder, which the harness deletes."""
     return Path(tempfile.mkdtemp(dir=Path.cwd())) / "out"

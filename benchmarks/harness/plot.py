@@ -9,7 +9,7 @@ from benchmarks.harness.run import Result
 
 
 def curves(results: Mapping[str, Result], dtype: str) -> dict[str, dict[int, float]]:
-    """Each contestant's tokens/s by length. Of compiled transformers, the best attention counts."""
+    """Returns each contestant's tokens/s by length. Compiled transformers gets its best rate."""
     found: dict[str, dict[int, float]] = collections.defaultdict(dict)
     for name, result in results.items():
         if shape := re.fullmatch(rf"inference/\d+x(\d+)-{dtype}", name):

@@ -16,8 +16,8 @@ from benchmarks.harness.rows import Call, Contestant
 
 
 @dataclasses.dataclass(frozen=True)
-class Ran:
-    """What a call returns if it runs a program, whose figures then count in place of its own."""
+class ProgramRun:
+    """The figures of a program that a call ran, which count in place of the worker's own."""
 
     seconds: float
     wall_seconds: float
@@ -26,7 +26,7 @@ class Ran:
     outputs: Call | None = None
 
 
-def run(arguments: Sequence[Any], environment: Mapping[str, str] = os.environ) -> Ran:
+def run(arguments: Sequence[Any], environment: Mapping[str, str] = os.environ) -> ProgramRun:
     start = time.perf_counter()
     words = list(map(str, arguments))
     with subprocess.Popen(words, stdout=subprocess.PIPE, env=environment, text=True) as process:
@@ -35,7 +35,7 @@ def run(arguments: Sequence[Any], environment: Mapping[str, str] = os.environ) -
     seconds = time.perf_counter() - start
     if status:
         raise subprocess.CalledProcessError(os.waitstatus_to_exitcode(status), words)
-    return Ran(seconds, seconds, resident_bytes(usage), printed)
+    return ProgramRun(seconds, seconds, resident_bytes(usage), printed)
 
 
 def resident_bytes(usage: resource.struct_rusage) -> int:
@@ -54,7 +54,7 @@ def command(
         environment = {key: x for key, x in os.environ.items() if "_CACHE" not in key}
         environment["JAX_COMPILATION_CACHE_DIR"] = str(new_path())
 
-        def call() -> Ran:
+        def call() -> ProgramRun:
             out = new_path()
             words = [*arguments(out), *["--json"] * bool(outputs)]
             ran = run([sys.executable, "-P", "-m", "flaxmodels", *words], environment)

@@ -33,7 +33,7 @@ _START_WORKER = (
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """`timeout` is for each contestant. All must have prepared by `deadline`, a monotonic time."""
+    """How to run contestants. Each has `timeout`, and must prepare by the monotonic `deadline`."""
 
     interpreters: Mapping[str, str]
     parallel: int
@@ -134,7 +134,7 @@ class _Worker:
             timer.cancel()
 
     def _kill(self) -> None:
-        """The programs that it started go with it."""
+        """Kills the worker, and the programs that it started."""
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
 
@@ -153,7 +153,7 @@ def compare(
 
 
 def _difference(found: list[np.ndarray], expected: list[np.ndarray]) -> float:
-    """The worst root-mean-square difference of any output, relative to the expected one."""
+    """Returns the worst root-mean-square difference of any output, relative to its size."""
     if [x.shape for x in found] != [x.shape for x in expected]:
         return float("inf")
     pairs = zip(found, expected, strict=True)

@@ -18,8 +18,8 @@ def ours(step: Any, state: Any, batch: Any) -> Call:
     return call
 
 
-class Theirs:
-    """Backward, clipping and PyTorch's fused AdamW, for a loss of `model`."""
+class TorchStep:
+    """A PyTorch training step: the backward pass of `loss`, clipping, and fused AdamW."""
 
     def __init__(self, model: Any, loss: Call, dtype: str | None = None) -> None:
         import torch
@@ -47,7 +47,7 @@ class Theirs:
 
 
 def compiled(loss: Call, *models: Any) -> Call:
-    """On a CPU, each layer and the loss function are compiled apart: the whole takes minutes."""
+    """Compiles `loss`. On a CPU each layer is compiled apart, as the whole would take minutes."""
     import torch
 
     if device() == "cuda":

@@ -20,7 +20,10 @@ _LIMITS = {"seconds": ("s", 1), "added_bytes": ("GB above idle", 1e9)}
 
 
 def markdown(results: Mapping[str, Result]) -> str:
-    """A line for each way of using flaxmodels. A pair of figures is ours / the best peer's."""
+    """Returns the table, with a line for each row and each way of using flaxmodels.
+
+    A pair of figures gives ours, then the best peer's.
+    """
     peaks = {
         field: results[name]["work"] / min(times)
         for field, (name, _) in _HARDWARE.items()
@@ -35,7 +38,7 @@ def markdown(results: Mapping[str, Result]) -> str:
 
 
 def details(result: Result) -> str:
-    """Every contestant's own figures."""
+    """Returns the figures of every contestant in one row, as text."""
     columns = {
         "ms a call": ("seconds", 1e3, ",.2f"),
         f"{result['unit']}/s": ("rate", 1, ".4g"),
@@ -82,7 +85,10 @@ def _line(result: Result, ours: Report, peaks: Mapping[str, float]) -> list[str]
 
 
 def _peers(result: Result, through: str) -> list[Report]:
-    """Fastest first. Beside a command, a peer takes the time from its start to its first result."""
+    """Returns the peers' reports, the fastest first.
+
+    Beside a command, a peer is timed from its start to its first result.
+    """
     key = "first_result" if through == "command" else "seconds"
     timed = [
         x | {"seconds": x[key]} for x in result["contestants"] if key in x and not x["through"]

@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks import all_rows
 from benchmarks.harness import files
-from benchmarks.harness.programs import Ran, resident_bytes
+from benchmarks.harness.programs import ProgramRun, resident_bytes
 from benchmarks.harness.rows import Call
 from benchmarks.harness.setting import device
 
@@ -45,7 +45,7 @@ def main(row_name: str, name: str, started: str, seconds: str) -> None:
     first_call, result = _burst(call, 1)
     timer.cancel()
     first_result = time.time() - float(started) - sum(files.waits)
-    program = result if isinstance(result, Ran) else None
+    program = result if isinstance(result, ProgramRun) else None
     if program:
         first_result, result = program.wall_seconds, program.outputs
     if not callable(result):
@@ -82,7 +82,7 @@ def _burst(call: Call, calls: int) -> tuple[float, Any]:
     start = time.perf_counter()
     for _ in range(calls):
         result = call()
-    if isinstance(result, Ran):
+    if isinstance(result, ProgramRun):
         return result.seconds, result
     # Importing a framework that the contestant does without would count against it.
     if jax := sys.modules.get("jax"):
@@ -93,7 +93,7 @@ def _burst(call: Call, calls: int) -> tuple[float, Any]:
 
 
 def _time(call: Call, seconds: float) -> list[float]:
-    """The seconds a call of each burst, over about `seconds` but at least one call."""
+    """Returns each burst's seconds per call. It runs for about `seconds`, and at least once."""
     gc.collect()  # A model that the first call loaded must not be held twice.
     deadline = time.perf_counter() + seconds
     warm_up = _burst(call, 1)[0]

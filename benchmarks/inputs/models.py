@@ -37,7 +37,7 @@ _SMALL = {
 
 
 def ultrabert_flops(length: int) -> float:
-    """Of a token's way forward through UltraBERT-150M's layers, of which every third is global."""
+    """Returns one token's forward FLOPs in UltraBERT-150M's layers. Every third one is global."""
     reach = min(_RADIUS, length - 1)
     keys = (length + 2 * (1 + 2 * reach - reach * (reach + 1) / length)) / 3
     return _LAYERS * _WIDTH * (8 * _WIDTH + 6 * _MLP + 4 * keys)
@@ -48,12 +48,12 @@ def ultrabert_head_flops() -> float:
 
 
 def ultrabert(small: bool = False) -> Path:
-    """UltraBERT-150M's shape with the masked-LM head, and a tokenizer learnt from the texts."""
+    """Returns a masked LM of UltraBERT-150M's shape, with a tokenizer learnt from the texts."""
     return _ultrabert(small or is_quick())
 
 
 def modernbert(head: str = "masked-lm", small: bool = False) -> Path:
-    """ModernBERT-base. Any other head than its own is random."""
+    """Returns ModernBERT-base's folder. Any head but the masked-LM head is random."""
     small = small or is_quick()
     return _modernbert(small) if head == "masked-lm" else _with_head(head, small)
 
@@ -64,7 +64,7 @@ def smollm2(small: bool = False) -> Path:
 
 @written_once
 def gemma_2_2b(folder: Path) -> None:
-    """5.2 GB of bfloat16, with no tokenizer."""
+    """Writes a model of Gemma 2 2B's shape: 5.2 GB of bfloat16, with no tokenizer."""
     from flaxmodels.configs import Gemma2Config
 
     shape = _SMALL | {"num_key_value_heads": 1, "vocab_size": VOCAB_SIZE} if is_quick() else {}
@@ -101,7 +101,7 @@ def _with_head(folder: Path, head: str, small: bool) -> None:
 
 
 def _download(name: str, folder: Path, head: str, shape: dict[str, int]) -> None:
-    """A copy, so that no contestant waits for the hub. Another `shape` gets random weights."""
+    """Copies a model, so that no contestant waits for the hub. A new `shape` has random weights."""
     from huggingface_hub import hf_hub_download
 
     files = ["config.json", "tokenizer.json", "tokenizer_config.json"]

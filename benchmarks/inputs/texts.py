@@ -38,7 +38,7 @@ def _tagged(draw: Draw) -> Record:
 
 
 def _question(draw: Draw) -> Record:
-    """With the whole context for its answer, F1 tells the spans of a random head apart."""
+    """Draws a question whose answer is its whole context, so that F1 tells random spans apart."""
     context = draw(9)
     return {"question": draw(1), "context": context, "answers": [context]}
 
@@ -69,7 +69,7 @@ def records_file(kind: str, count: int) -> Path:
 
 
 def lines_file(kind: str, count: int) -> Path:
-    """Each record's text, on a line."""
+    """Returns a file with each record's text on a line."""
     return _records(kind, count) / "lines.txt"
 
 
@@ -83,7 +83,7 @@ def write_records(file: Path, found: Iterable[Record]) -> None:
 
 @written_once
 def tokenizer(folder: Path) -> None:
-    """A small one with UltraBERT's special tokens."""
+    """Writes a small tokenizer with UltraBERT's special tokens."""
     from flaxmodels.train.data import bpe
 
     for name, content in bpe.train_tokenizer(_sentences(), 8192).files().items():

@@ -25,7 +25,7 @@ def timer(checkpoint: Callable[[], Path], weights: str, batch: int, prompt: int,
     sizes = "-npl", batch, "-npp", prompt, "-ntg", new - 1, "-c", batch * max(prompt + new, 256)
     options = "-m", file, "-t", os.cpu_count(), "--output-format", "jsonl"
 
-    def call() -> programs.Ran:
+    def call() -> programs.ProgramRun:
         ran = programs.run(["llama-batched-bench", *options, *sizes])
         line = next(line for line in ran.printed.splitlines() if line.startswith("{"))
         # With no steps, its rate of steps is printed as nan, which is not JSON.
@@ -45,7 +45,7 @@ def _gguf(folder: Path, checkpoint: str, kind: str) -> None:
 
 
 def _write_gguf(folder: Path, file: Path) -> None:
-    """The checkpoint's tensors as they are, without a vocabulary: good for timing alone."""
+    """Writes the checkpoint's tensors unchanged and without a vocabulary, for timing alone."""
     import gguf
     import torch
     from safetensors import safe_open

@@ -15,7 +15,10 @@ _PRECISIONS = {"float32": "f32", "bfloat16": "bf16"}
 
 
 def encoder(ids: np.ndarray, dtype: str) -> Call:
-    """On a CPU without bfloat16 instructions it stays in float32. A fixed shape gains nothing."""
+    """Returns a call of the encoder, which stays in float32 on a CPU without bfloat16.
+
+    The input's shape is left dynamic, since fixing it gains nothing.
+    """
     settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": _PRECISIONS[dtype]}
     # By default it would leave the second thread of each core idle.
     settings |= {"ENABLE_HYPER_THREADING": "YES", "INFERENCE_NUM_THREADS": str(os.cpu_count())}

@@ -38,7 +38,7 @@ def perplexity(
 
 
 def mlm(name: str, file: str, batch_size: int, device: str = "cpu") -> dict[str, float]:
-    """For texts that fit a window. The masks are drawn as ours are, for the losses to agree."""
+    """Scores texts that fit one window. It draws the masks as we do, so that the losses agree."""
     import numpy as np
     import torch
 
@@ -107,7 +107,7 @@ def qa(name: str, file: str, batch_size: int, device: str = "cpu") -> dict[str, 
 def answers(
     model: Any, tokenizer: Any, records: Sequence[dict[str, Any]], batch_size: int
 ) -> list[dict[str, Any]]:
-    """Each question's likeliest span of up to 30 tokens. transformers 5 has no such pipeline."""
+    """Finds each question's likeliest span of up to 30 tokens, as transformers 5 no longer does."""
     import torch
 
     found = []
@@ -179,7 +179,7 @@ def trec_metrics(qrels: Any, run: Any) -> dict[str, float]:
 
 
 def load(head: str, name: Any, device: str, dtype: str = "float32") -> tuple[Any, Any]:
-    """A model that keeps no gradients, and its tokenizer."""
+    """Returns a model that keeps no gradients, and its tokenizer."""
     import transformers
 
     model = getattr(transformers, f"AutoModelFor{head}").from_pretrained(name, dtype=dtype)

@@ -15,7 +15,7 @@ Trainable = tuple[Any, Call]
 
 
 def pretrain(head: str, shape: tuple[int, int], folder: str, records: list[Record]) -> Trainable:
-    """The texts are joined, and each step takes the next rows of them."""
+    """Returns a language model and its loss. Each step takes the next rows of the joined texts."""
     import torch
     import transformers
 
@@ -84,7 +84,7 @@ def embed(folder: str, records: list[Record], parts: int = 1) -> Trainable:
 
 
 def with_trl(method: str, folder: str, records: list[Record], lora_rank: int = 0) -> Trainable:
-    """Without TRL's gradient checkpointing, which would slow it."""
+    """Returns TRL's model and loss, without the gradient checkpointing that would slow it."""
     import datasets
     import peft
     import trl

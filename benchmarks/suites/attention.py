@@ -25,7 +25,7 @@ class _Job:
         return _TOKENS // self.length, scaled(self.length)
 
     def operands(self) -> Iterator[np.ndarray]:
-        """Query, key, value and the output's gradient, as [batch, time, heads, head_dim]."""
+        """Yields query, key, value and the output's gradient: [batch, time, heads, head_dim]."""
         rng = np.random.default_rng(0)
         shape = *self.shape, _HEADS, _HEAD_DIM
         return (rng.standard_normal(shape, np.float32) for _ in range(4))

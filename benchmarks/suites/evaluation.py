@@ -20,7 +20,7 @@ from benchmarks.peers import pytorch_eval
 
 @dataclasses.dataclass(frozen=True)
 class _Job:
-    """`counts` are a small and a large number of records in `data`. `metrics` must agree."""
+    """A task to time, on a small and a large count of records. Its `metrics` must agree."""
 
     model: Callable[[], Path]
     data: Callable[[int], Path]

@@ -110,7 +110,7 @@ def _ours(ids: np.ndarray, dtype: str, attention: str = "auto") -> Call:
 
 
 def _ours_mixed(texts: list[np.ndarray], dtype: str, attention: str = "auto") -> Call:
-    """Each text's first state, from rows into which the texts are packed first-fit."""
+    """Packs the texts into rows first-fit. The call returns each text's first hidden state."""
     row_length = 1 << (len(texts[0]) - 1).bit_length()
     ids, segment_ids = np.zeros((2, len(texts), row_length), np.int32)
     used, starts = np.zeros(len(texts), int), []
@@ -145,7 +145,7 @@ def _theirs(ids: np.ndarray, dtype: str, *setting: Any) -> Call:
 
 
 def _theirs_mixed(texts: list[np.ndarray], dtype: str, *setting: Any) -> Call:
-    """The texts are sorted, and run in padded batches."""
+    """Returns a call that runs the texts in padded batches, sorted by length."""
     import torch
     from torch.nn.utils.rnn import pad_sequence
 

@@ -43,7 +43,7 @@ def rows() -> Iterator[Row]:
 
 @written_once
 def _student(folder: Path, kind: str) -> None:
-    """About half as wide as its teacher."""
+    """Writes a student that is about half as wide as its teacher."""
     import flaxmodels as fm
     from flaxmodels.train import prune
 
@@ -55,13 +55,13 @@ def _student(folder: Path, kind: str) -> None:
 
 
 def _models(kind: str, is_taught: bool) -> tuple[str, str | None]:
-    """The model that is trained, and any teacher."""
+    """Returns the folders of the model that is trained, and of its teacher if it has one."""
     whole = str(_TEACHERS[kind]())
     return (str(_student(kind)), whole) if is_taught else (whole, None)
 
 
 def _batch(kind: str, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
-    """The ids, and where they are masked: at 50% in every fifth row, and at 5% in the others."""
+    """Returns the ids and their mask, which covers 50% of every fifth row and 5% of the others."""
     rng = np.random.default_rng(0)
     ratios = np.where(np.arange(shape[0]) % 5 == 4, 0.5, 0.05) * (kind == "mlm")
     is_masked = rng.random(shape).argsort() < (ratios[:, None] * shape[1]).astype(int)
@@ -139,4 +139,4 @@ def _theirs(kind: str, shape: Shape, is_taught: bool, compiled: bool) -> Call:
     loss = causal if kind == "clm" else masked
     if compiled:
         loss = steps.compiled(loss, student, *filter(None, [teacher]))
-    return steps.Theirs(student, loss)
+    return steps.TorchStep(student, loss)

@@ -45,9 +45,9 @@ class Job:
             **self.settings,
         }
 
-    def their_step(self, small: bool = False) -> steps.Theirs:
+    def their_step(self, small: bool = False) -> steps.TorchStep:
         records = texts.records(self.kind, self.count)
-        return steps.Theirs(*self.loss(str(self.model(small=small)), records))
+        return steps.TorchStep(*self.loss(str(self.model(small=small)), records))
 
 
 def _with_head(preset: str, head: str, kind: str, count: int) -> Job:

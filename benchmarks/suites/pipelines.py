@@ -25,7 +25,7 @@ def _scores(results: list[Any]) -> np.ndarray:
 
 
 def _first_features(results: list[Any]) -> np.ndarray:
-    """transformers also returns those of a batch's padding."""
+    """Returns each text's first five vectors, since transformers also returns the padding's."""
     return np.array([np.reshape(each, (-1, np.shape(each)[-1]))[:5] for each in results])
 
 
@@ -35,7 +35,7 @@ def _bytes(results: list[Any]) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class _Job:
-    """`counts` are a small and a large number of texts of `kind`. `compared` reads the results."""
+    """A pipeline to time, on a small and a large count of texts. `compared` reads its results."""
 
     model: Callable[[], Path]
     kind: str

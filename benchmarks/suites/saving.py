@@ -64,12 +64,12 @@ def _our_restored(step: Any, folder: Path) -> Any:
     return state.params["model"]["embed_tokens"]["embedding"][-1]
 
 
-def _their_step(small: bool) -> steps.Theirs:
-    """It changes no weight, but gives the optimizer its moments."""
+def _their_step(small: bool) -> steps.TorchStep:
+    """Returns a PyTorch step that changes no weight, but gives the optimizer its moments."""
     from transformers import AutoModelForMaskedLM
 
     model = AutoModelForMaskedLM.from_pretrained(models.ultrabert(small))
-    return steps.Theirs(model, lambda: sum(0 * each.sum() for each in model.parameters()))
+    return steps.TorchStep(model, lambda: sum(0 * each.sum() for each in model.parameters()))
 
 
 def _their_saving(small: bool) -> Callable[..., Call]:
@@ -92,20 +92,20 @@ def _their_resuming(small: bool) -> Call:
     return partial(_their_restored, _their_step(small), _their_checkpoint(small))
 
 
-def _their_restored(step: steps.Theirs, folder: Path) -> Any:
+def _their_restored(step: steps.TorchStep, folder: Path) -> Any:
     step.optimizer.state.clear()
     their_resume(step, folder)
     return step.model.get_input_embeddings().weight[-1]
 
 
-def their_save(step: steps.Theirs, folder: Path) -> None:
+def their_save(step: steps.TorchStep, folder: Path) -> None:
     import torch
 
     folder.mkdir(exist_ok=True)
     torch.save([step.model.state_dict(), step.optimizer.state_dict()], folder / _FILE)
 
 
-def their_resume(step: steps.Theirs, folder: Path) -> None:
+def their_resume(step: steps.TorchStep, folder: Path) -> None:
     import torch
 
     weights, moments = torch.load(folder / _FILE)

@@ -40,12 +40,12 @@ def arguments(count: int, out: Path) -> list[Any]:
 
 @written_once
 def _pages(folder: Path, count: int) -> None:
-    """datatrove reads all that a folder holds."""
+    """Copies the pages into a folder of their own, since datatrove reads a whole folder."""
     shutil.copy(texts.records_file("page", count), folder)
 
 
 def _ordinary_ids(store: Path) -> np.ndarray:
-    """We open a document with the special token, and datatrove closes one with it."""
+    """Returns a store's ids without the special token, which datatrove puts last and we first."""
     ids = np.fromfile(next(store.glob("*.bin")), np.uint16)
     return ids[ids != 0]
 
@@ -77,7 +77,7 @@ def _theirs(count: int) -> Call:
 
 
 def _batches(tokens: int) -> Call:
-    """Read, packed, masked and on the device, from documents of about 700 tokens."""
+    """Times reading, packing, masking and placing batches, of documents of about 700 tokens."""
     from etils import epath
 
     from flaxmodels.configs.run_files import load_run_config

@@ -48,7 +48,7 @@ def rows() -> Iterator[Row]:
 
 
 def _masked(batch: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The masked ids, and each row's masked positions and their labels."""
+    """Returns the masked ids, each row's masked positions, and the labels at those positions."""
     rng = np.random.default_rng(0)
     ids = rng.integers(2, models.VOCAB_SIZE, (batch, scaled(_LENGTH)), np.int32)
     positions = np.sort(rng.random(ids.shape).argsort()[:, : int(_RATIO * ids.shape[1])])
@@ -58,7 +58,7 @@ def _masked(batch: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def our_step(settings: dict[str, Any], small: bool = False) -> Any:
-    """The preset's step, for the model at hand."""
+    """Returns the preset's training step for the benchmark's model."""
     import jax
 
     from flaxmodels.configs import config_from_dict
@@ -117,4 +117,4 @@ def _theirs(batch: int, dtype: str, attention: str, compiled: bool) -> Call:
     def loss() -> Any:
         return model(ids, labels=labels).loss
 
-    return steps.Theirs(model, steps.compiled(loss, model) if compiled else loss, dtype)
+    return steps.TorchStep(model, steps.compiled(loss, model) if compiled else loss, dtype)

@@ -29,7 +29,7 @@ _TOKENS = [*_SPECIAL, *"Ġ.,:?ĊTHQ", *string.ascii_lowercase, *map("".join, _ME
 
 
 def tiny_tokenizer(**config):
-    """Byte-level BPE for lower-case English, within the vocabulary of the tiny models."""
+    """Returns a byte-level BPE for lower-case English, within the tiny models' vocabulary."""
     flags = {"single_word": False, "rstrip": False, "normalized": False, "special": True}
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
     cls, sep = ({"SpecialToken": {"id": token, "type_id": 0}} for token in ("[CLS]", "[SEP]"))
@@ -71,7 +71,7 @@ def torch_folder(folder, family, head="masked-lm", tokenizer=None, **settings):
 
 
 def tiny_loaded(family="ultrabert", head="masked-lm", **settings):
-    """A tiny model with its tokenizer, without torch."""
+    """Returns a tiny model with its tokenizer, without torch."""
     return fm.LoadedModel(*tiny_model(family, head, **settings), tiny_tokenizer())
 
 
@@ -81,7 +81,7 @@ def assert_same_params(first, second):
 
 
 def abstract_params(params, head, scheme):
-    """What quantizing would make of a tree of `ShapeDtypeStruct`s, to compile with."""
+    """Returns the quantized form of a tree of `ShapeDtypeStruct`s, to compile with."""
     flat = {
         path: abstract_matrix(scheme, path, x.shape, x.dtype) if is_quantizable(path) else x
         for path, x in flatten(params, head).items()
@@ -114,14 +114,14 @@ def download_error(hub_id):
 
 
 def published(hub_id):
-    """The hub id, or a skip that says why the model does not download."""
+    """Returns the hub id, or skips the test with the reason why the model does not download."""
     if error := download_error(hub_id):
         pytest.skip(f"{hub_id} does not download here: {error}")
     return hub_id
 
 
 def ultrabert_tokenizer():
-    """UltraBERT's tokenizer, which is SmolLM2's with a few edits."""
+    """Returns UltraBERT's tokenizer, which is SmolLM2's with a few edits."""
     text = fm.Tokenizer.load(published(SMOLLM2)).definition
     text = text.replace('"<jupyter_script>"', '"<|sep|>"').replace('"<empty_output>"', '"<|mask|>"')
     spec = json.loads(text)
@@ -164,7 +164,7 @@ def run_command(capsys, *arguments):
 
 @contextlib.contextmanager
 def counting_compilations():
-    """A list that gains an entry whenever XLA compiles."""
+    """Yields a list that gains an entry whenever XLA compiles."""
     compilations = []
 
     def listen(event, duration, **details):
@@ -179,7 +179,7 @@ def counting_compilations():
 
 
 def assert_same_guesses(actual, expected, tolerance):
-    """Fill-mask results agree in nesting and text, and in their scores within `tolerance`."""
+    """Asserts that fill-mask results agree in nesting and text, and in scores to `tolerance`."""
 
     def compare(ours, theirs):
         assert ours == (pytest.approx(theirs, abs=tolerance) if type(theirs) is float else theirs)

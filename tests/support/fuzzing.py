@@ -15,7 +15,7 @@ from flaxmodels.errors import UserError
 
 
 def fuzz(examples=50):
-    """Hypothesis' settings for a seeded, quick run. FLAXMODELS_FUZZ=N tries N fresh examples."""
+    """Returns settings for a seeded, quick run. FLAXMODELS_FUZZ=N tries N fresh examples."""
     longer = int(os.environ.get("FLAXMODELS_FUZZ", 0))
     return settings(
         max_examples=longer or examples,
@@ -62,7 +62,7 @@ class _OutOfTime(BaseException):
 
 @st.composite
 def damaged(draw, data, pieces=()):
-    """`data` cut short, or with up to three spans replaced by random bytes or one of `pieces`."""
+    """Draws `data` cut short, or with up to three spans replaced by random bytes or `pieces`."""
     if draw(st.integers(0, 4)) == 0:
         return data[: draw(st.integers(0, len(data)))]
     insertions = st.binary(max_size=4) | st.sampled_from([b"\xff" * 8, b"\0" * 8, *pieces])
@@ -79,7 +79,7 @@ odd_values = st.sampled_from(
 
 @st.composite
 def altered(draw, value):
-    """A JSON value in which one part, at any depth, is missing or is one of `odd_values`."""
+    """Draws `value` with one part, at any depth, missing or replaced by one of `odd_values`."""
     if not (isinstance(value, dict | list) and value) or draw(st.integers(0, 7)) == 7:
         return draw(odd_values)
     copy = value.copy()

@@ -10,14 +10,14 @@ TAGS = ["O", "B-X", "I-X", "B-Y", "I-Y"]
 
 
 def word_logits(model, tokenizer, words):
-    """[words, tags], at each word's first token."""
+    """Returns the logits [words, tags] at each word's first token."""
     encoding = tokenizer(list(words), is_split_into_words=True, return_tensors="pt")
     owners = encoding.word_ids()
     return model(encoding.input_ids).logits[0, [owners.index(n) for n in range(len(words))]]
 
 
 def question_windows(tokenizer, question, context, length, stride):
-    """Each window's ids, and the (position, start, end) of its context's tokens."""
+    """Yields each window's ids, and the (position, start, end) of its context's tokens."""
     encoding = tokenizer(
         question.strip(),
         context,
@@ -35,7 +35,7 @@ def question_windows(tokenizer, question, context, length, stride):
 
 
 def answer_loss(model, tokenizer, record, length, stride):
-    """The loss of each window of a `readers.Question`."""
+    """Yields the loss of each window of a `readers.Question`."""
     for ids, tokens in question_windows(tokenizer, record.question, record.context, length, stride):
         ends = [0, 0]
         for text, start in record.answers[:1]:
@@ -48,7 +48,7 @@ def answer_loss(model, tokenizer, record, length, stride):
 
 @torch.inference_mode()
 def scored_answers(model, tokenizer, question, context, length, stride, normalised=False):
-    """The score of no answer, and every (score, answer), the best first."""
+    """Returns the score of no answer, and every (score, answer), the best first."""
     absent, found = [], []
     for ids, tokens in question_windows(tokenizer, question, context, length, stride):
         output, allowed = model(ids), [0, *(at for at, _, _ in tokens)]

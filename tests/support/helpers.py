@@ -75,7 +75,7 @@ _IRREGULAR_NAMES = {
 
 
 def tiny_settings(family, **overrides):
-    """The contents of a tiny model's config.json. "gemma3" is "gemma3_text" with a vision tower."""
+    """Returns a tiny model's config.json. "gemma3" is "gemma3_text" with a vision tower."""
     if family == "gemma3":
         halves = {"text_config": tiny_settings("gemma3_text"), "vision_config": _VISION_SHAPE}
         return {"model_type": family, **halves, "mm_tokens_per_image": 1, **overrides}
@@ -83,7 +83,7 @@ def tiny_settings(family, **overrides):
 
 
 def tiny_model(family, head="masked-lm", *, seed=0, dtype="float32", **overrides):
-    """One of our modules and random parameters for it, without torch."""
+    """Returns one of our modules and random parameters for it, without torch."""
     config = config_from_dict(tiny_settings(family, **overrides))
     model = models.model_class(config, head)(config, dtype)
     rng = np.random.default_rng(seed)
@@ -95,12 +95,12 @@ def tiny_model(family, head="masked-lm", *, seed=0, dtype="float32", **overrides
 
 
 def tiny_torch_model(family, head="masked-lm", *, seed=0, **overrides):
-    """A transformers model with eager attention, in eval mode."""
+    """Returns a tiny transformers model with eager attention, in eval mode."""
     return torch_model(tiny_settings(family, **overrides), head, seed=seed)
 
 
 def torch_model(settings, head, *, seed=0, gain=_GAIN):
-    """A transformers model for the contents of a config.json, with random weights throughout."""
+    """Returns a transformers model with random weights, for the contents of a config.json."""
     torch = pytest.importorskip("torch")
     transformers = pytest.importorskip("transformers")
 
@@ -118,7 +118,7 @@ def torch_model(settings, head, *, seed=0, gain=_GAIN):
 
 
 def tiny_batch(lengths=(23, 14), *, seed=0):
-    """`input_ids` and `attention_mask` of rows padded on the right. Id 0 occurs as a real token."""
+    """Returns `input_ids` and `attention_mask`, padded on the right. Id 0 is also a real token."""
     mask = np.arange(max(lengths)) < np.array(lengths)[:, None]
     ids = np.random.default_rng(seed).integers(1, VOCAB_SIZE, mask.shape)
     ids[:, 0] = 0
@@ -126,7 +126,7 @@ def tiny_batch(lengths=(23, 14), *, seed=0):
 
 
 def assert_close(actual, expected, tolerance=1e-5, *, name=""):
-    """Equal shapes, and every error within `tolerance` of the expected array's largest value."""
+    """Asserts equal shapes, and every error within `tolerance` of the largest expected value."""
     actual, expected = to_numpy(actual), to_numpy(expected)
     assert actual.shape == expected.shape, name
     atol = tolerance * np.abs(expected).max()
@@ -134,7 +134,7 @@ def assert_close(actual, expected, tolerance=1e-5, *, name=""):
 
 
 def to_numpy(array):
-    """A torch tensor or any array, in float64."""
+    """Returns a torch tensor or any array as a NumPy array of float64."""
     if hasattr(array, "detach"):
         array = array.detach().cpu().double()
     return np.asarray(array).astype(np.float64)
