@@ -26,7 +26,7 @@ from flaxmodels.train.pruning.target import heads_per_group
 # By axis: `embed` [L, D], `heads` [L, N, H] and `mlp` [L, F]. With a head that has
 # weights, also its `features` [1, D], which the last projection reads, and any `head_mlp` [1, P].
 Scores = dict[str, np.ndarray]
-# By the name of an axis: the indices to keep, in order. [L, kept], or [1, kept] for all layers at once.
+# By axis: the indices to keep, in order. [L, kept], or [1, kept] for all layers at once.
 Kept = dict[str, np.ndarray]
 
 # The modules whose inputs are watched.
