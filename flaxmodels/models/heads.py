@@ -64,10 +64,8 @@ class VocabularyHead(TaskModel):
 
     def predict(self, hidden: jax.Array, deterministic: bool = True) -> jax.Array:
         tied = self.model.embed_tokens.embedding if self.config.tie_word_embeddings else None
-        logits, cap = (
-            self.decoder(self.transform(hidden), tied),
-            self.config.final_logit_softcapping,
-        )
+        logits = self.decoder(self.transform(hidden), tied)
+        cap = self.config.final_logit_softcapping
         return logits if cap is None else cap * jnp.tanh(logits / cap)
 
 

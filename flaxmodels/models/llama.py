@@ -44,10 +44,9 @@ class LlamaModel(Transformer):
 
     def setup(self) -> None:
         config, init = self.config, nn.initializers.normal(self.config.initializer_range)
-        self.embed_tokens = Embed(
-            (config.vocab_size, config.hidden_size), init, config.pad_token_id
-        )
-        self.layers = self.stack(LlamaLayer, config.layer_types)
+        shape = config.vocab_size, config.hidden_size
+        self.embed_tokens = Embed(shape, init, config.pad_token_id)
+        self.layers = self.stack(LlamaLayer, config.layer_types)  # type: ignore[operator]
         self.norm = Norm(config.rms_norm_eps, self.dtype)
 
     def forward(self, tokens: jax.Array, contexts: Contexts) -> tuple[jax.Array, StackAux]:
