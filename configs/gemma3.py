@@ -15,6 +15,7 @@ from flaxmodels.configs.fields import (
     Width,
     checked,
 )
+from flaxmodels.errors import UserError
 
 _PERIOD_KEY = "sliding_window_pattern"
 _PERIOD = 6
@@ -148,9 +149,13 @@ def _global_every(period: int, depth: int) -> tuple[str, ...]:
 def _text_half(data: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the config of the text model that gives the multimodal model's results on text."""
     text = checked("text_config", data.get("text_config") or {}, Mapping[str, Any])
+    if text.get("use_bidirectional_attention"):
+        # transformers' multimodal model has masks of its own, which ignore that key in part.
+        raise UserError("use_bidirectional_attention is for gemma3_text, not for a gemma3 model.")
     classes = checked("architectures", data.get("architectures") or (), tuple[str, ...])
     return {
         **{key: value for key, value in text.items() if key not in _LABEL_KEYS},
+        "tie_word_embeddings": True,  # The outer config decides, also by its default.
         **{key: data[key] for key in _OUTER_KEYS if data.get(key) is not None},
         "architectures": [_TEXT_CLASSES.get(name, name) for name in classes],
         "final_logit_softcapping": None,  # transformers' multimodal model does not apply it.

@@ -152,6 +152,9 @@ def settings_class(name: str) -> type[ObjectiveConfig]:
 
 def objective_config(keys: ObjectiveConfig | Mapping[str, Any]) -> ObjectiveConfig:
     """Returns the settings of the objective that `keys` name. Another's defaults are ignored."""
+    is_unnamed = isinstance(keys, ObjectiveConfig) and keys.name == ObjectiveConfig.name
+    if is_unnamed and not isinstance(keys, settings_class(ObjectiveConfig.name)):
+        raise UserError(f"Give {type(keys).__name__} the name of its objective, as name=NAME.")
     keys = vars(keys) if isinstance(keys, ObjectiveConfig) else checked("objective", keys, dict)
     name = checked("objective.name", keys.get("name", ObjectiveConfig.name), str)
     own = settings_class(name).defaults()

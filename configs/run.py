@@ -226,14 +226,12 @@ class RunConfig(Section):
         return min(steps, self.stop_at or steps)
 
     def nested(self) -> dict[str, Any]:
-        """Returns every setting, section by section, as a run's folder stores them."""
-        settings = dataclasses.asdict(self)
-        settings["objective"] = STORED_DEFAULTS | settings["objective"]
-        return {key: plain(key, value) for key, value in settings.items()}
+        """Returns every setting, section by section."""
+        return {key: plain(key, value) for key, value in dataclasses.asdict(self).items()}
 
     def flat(self) -> dict[str, Any]:
-        """Returns every setting by its dotted key."""
-        return flatten(self.nested())
+        """Returns the settings by dotted key, with other objectives' defaults, as stored."""
+        return flatten({"objective": plain("objective", STORED_DEFAULTS)}) | flatten(self.nested())
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -241,7 +239,7 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in settings.items():
         key = f"{prefix}{name}"
-        if isinstance(value, Mapping) and key not in ("data.train", "objective.sources"):
+        if isinstance(value, Mapping) and key != "data.train" and not key.startswith("objective."):
             flat |= flatten(value, f"{key}.")
         else:
             flat[key] = value

@@ -82,7 +82,11 @@ def load_run_config(
     """
     if not isinstance(overrides, Mapping):
         overrides = dict(map(_parse_override, overrides))
-    layers = [source.flat()] if isinstance(source, RunConfig) else _read(os.fspath(source), ())
+    layers = (
+        [flatten(source.nested())]
+        if isinstance(source, RunConfig)
+        else _read(os.fspath(source), ())
+    )
     return _validated(_merged([*layers, flatten(overrides)]))
 
 

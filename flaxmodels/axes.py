@@ -23,9 +23,11 @@ class Axes(NamedTuple):
 
 
 _PLAIN_MATRIX = Axes((None,), (None,))
+_LEAVES = ("kernel", "embedding", "bias", "scale")
 
-# By the name of the module. A program adds its own modules here. `embed` is the residual stream,
-# `features` is what a head's last projection reads, and `rotary` is a head size that RoPE rotates.
+# By the name of the module, or of a weight that is not one of `_LEAVES`. A program adds its own.
+# `embed` is the residual stream, `features` is what a head's last projection reads, and `rotary`
+# is a head size that RoPE rotates.
 WEIGHT_AXES: dict[str, Axes] = {
     "embed_tokens": Axes(("embed",), ("vocab",)),
     "q_proj": Axes(("embed",), ("heads", "rotary")),
@@ -55,8 +57,10 @@ def module_axes(path: Sequence[str], shape: Sequence[int]) -> Axes:
             The parts of a quantized kernel lie one name further down.
         shape: of the array.
     """
-    *_, grandparent, parent, _ = "", "", "", *path
+    *_, grandparent, parent, name = "", "", "", *path
     module = grandparent if parent in ("kernel", "embedding") else parent
+    if module == parent and name not in _LEAVES:
+        module = name
     if module in WEIGHT_AXES:
         return WEIGHT_AXES[module]
     if module.endswith("norm"):
@@ -64,7 +68,7 @@ def module_axes(path: Sequence[str], shape: Sequence[int]) -> Axes:
     if math.prod(shape) >= LARGE_WEIGHT:
         raise UserError(
             f"The weight {'/'.join(path)} has the shape {list(shape)}, and nothing says how to "
-            "shard it. Add its module to flaxmodels.axes.WEIGHT_AXES."
+            f"shard it. Add {module!r} to flaxmodels.axes.WEIGHT_AXES."
         )
     return _PLAIN_MATRIX
 
@@ -72,6 +76,7 @@ def module_axes(path: Sequence[str], shape: Sequence[int]) -> Axes:
 def weight_axes(path: Sequence[str], shape: Sequence[int]) -> tuple[str | None, ...]:
     """Returns a name, or None, for each axis of the array at `path`. See `module_axes`."""
     inputs, outputs = module_axes(path, shape)
+    name = path[-1] if path else ""
     names = {
         "kernel": (*inputs, *outputs),
         "embedding": (*outputs, *inputs),
@@ -80,5 +85,5 @@ def weight_axes(path: Sequence[str], shape: Sequence[int]) -> tuple[str | None, 
         # A quantized matrix has one axis for its inputs and one for its outputs.
         "values": (*inputs[:1], None, *outputs[:1]),
         "scales": (*inputs[:1], *outputs[:1]),
-    }.get(path[-1] if path else "", ())
+    }.get(name, (*inputs, *outputs) if name in WEIGHT_AXES else ())
     return ((None,) * len(shape) + names)[len(names) :]

@@ -75,3 +75,10 @@ def test_a_large_weight_needs_an_entry(monkeypatch):
         spec_of("mixer", "kernel", 4, 1024, 1024)
     monkeypatch.setitem(WEIGHT_AXES, "mixer", Axes(("embed",), ("mlp",)))
     assert spec_of("mixer", "kernel", 4, 1024, 1024) == (None, "fsdp", "tensor")
+
+
+def test_a_weight_with_a_name_of_its_own_goes_by_that_name(monkeypatch):
+    with pytest.raises(UserError, match="Add 'w_up' to"):
+        spec_of("up_proj", "w_up", 2, 8, 1024, 1024)
+    monkeypatch.setitem(WEIGHT_AXES, "w_up", Axes(("embed",), ("mlp",)))
+    assert spec_of("moe", "w_up", 2, 8, 1024, 1024) == (None, None, "fsdp", "tensor")

@@ -79,7 +79,8 @@ class LayerStack(nn.Module):
         rngs = {name: jax.random.split(self.make_rng(name), depth) for name in self.scope.rngs}
         is_new = self.is_initializing() and not self.variables.get("params")
         created = self._initialize(layer, rngs, x, contexts[types[0]]) if is_new else ()
-        variables = dict(self.variables)
+        # Linen notes the stack's own calls among the intermediates, so those only come out.
+        variables = {name: x for name, x in self.variables.items() if name != "intermediates"}
         if {len(leaf) for leaf in jax.tree.leaves(variables.get("params"))} != {depth}:
             raise UserError(f"The params under {'/'.join(self.path)} must stack {depth} layers.")
         mutable = subtract_filters(self.scope.mutable, "params") or []

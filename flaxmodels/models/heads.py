@@ -26,8 +26,8 @@ class TaskModel(Model):
         return self.model(*args, **inputs)
 
     def transform(self, hidden: jax.Array) -> jax.Array:
-        """Applies whatever a family has between the final norm and the last projection."""
-        return hidden
+        """Applies the `head`, if a family has one before the last projection."""
+        return self.head(hidden) if hasattr(self, "head") else hidden
 
     def predict(self, hidden: jax.Array, deterministic: bool = True) -> jax.Array:
         """Returns logits [..., classes] for any gathering of final hidden states [..., hidden]."""

@@ -114,18 +114,12 @@ class ModernBertForMaskedLM(heads.MaskedLM):
         init = _output_init(config)
         self.decoder = Unembed(config.vocab_size, self.dtype, init, config.decoder_bias)
 
-    def transform(self, hidden: jax.Array) -> jax.Array:
-        return self.head(hidden)
-
 
 class ModernBertForSequenceClassification(heads.SequenceClassifier):
     config: ModernBertConfig
 
     def setup(self) -> None:
         _set_up_classifier(self, self.config, self.config.num_labels)
-
-    def transform(self, hidden: jax.Array) -> jax.Array:
-        return self.head(hidden)
 
 
 class ModernBertForTokenClassification(heads.TokenClassifier):
@@ -134,18 +128,12 @@ class ModernBertForTokenClassification(heads.TokenClassifier):
     def setup(self) -> None:
         _set_up_classifier(self, self.config, self.config.num_labels)
 
-    def transform(self, hidden: jax.Array) -> jax.Array:
-        return self.head(hidden)
-
 
 class ModernBertForQuestionAnswering(heads.SpanExtractor):
     config: ModernBertConfig
 
     def setup(self) -> None:
         _set_up_classifier(self, self.config, classes=2)
-
-    def transform(self, hidden: jax.Array) -> jax.Array:
-        return self.head(hidden)
 
 
 def _set_up_classifier(task: heads.TaskModel, config: ModernBertConfig, classes: int) -> None:

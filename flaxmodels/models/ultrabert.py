@@ -86,9 +86,6 @@ class UltrabertForMaskedLM(heads.MaskedLM):
         self.head = UltrabertPredictionHead(self.config, self.dtype)
         self.decoder = Unembed(self.config.vocab_size, self.dtype, _init(self.config))
 
-    def transform(self, hidden: jax.Array) -> jax.Array:
-        return self.head(hidden)
-
 
 class UltrabertForSequenceClassification(heads.SequenceClassifier):
     def setup(self) -> None:

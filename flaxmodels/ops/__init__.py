@@ -1,1 +1,1 @@
-"""All code that is particular to a platform: kernels, forms of matmul and compiler options."""
+"""Each platform's kernels, forms of matmul and compiler options."""

@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 _BLOCK_BYTES = 4 << 20
 # Old code pages cannot be told apart by a few accents, so only the most common one is offered.
+_NO_TEXT = "not text in one of UTF-8, UTF-16 and Windows-1252 throughout. Save it as UTF-8."
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 
 
@@ -52,7 +53,7 @@ def decode_lines(stream: IO[bytes], name: str, to_end: bool = False) -> Iterator
             yield line.removesuffix("\n")
     except UnicodeDecodeError as error:
         number += error.object[: error.start].count(b"\n") + 1
-        raise UserError(f"{name}, line {number}: not {encoding} text. Save it as UTF-8.") from error
+        raise UserError(f"{name}, line {number}: {_NO_TEXT}") from error
     if to_end and line.endswith("\n"):
         yield ""
 
@@ -85,7 +86,7 @@ def _encoding(block: bytes, name: str) -> str:
     )
     encoding = match.encoding if (match := matches.best()) is not None else "utf_8"
     if b"\0" in block[:2] and encoding != "utf_32":  # UTF-16 without its mark passes for UTF-8.
-        raise UserError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+        raise UserError(f"{name} is {_NO_TEXT}")
     if encoding == "cp1252":
         text = block.decode("utf-8", "ignore")
         # Damaged UTF-8 passes for Windows-1252, but has more valid characters than chance gives.

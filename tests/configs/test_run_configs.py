@@ -1,5 +1,7 @@
 import copy
+import dataclasses
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from flaxmodels.configs import objectives
 from flaxmodels.configs.run import ObjectiveConfig, OptimizerConfig, RunConfig
 from flaxmodels.configs.run_files import load_run_config, presets, to_yaml
 from flaxmodels.errors import UserError
@@ -149,3 +152,20 @@ def test_any_config_is_refused_or_can_be_stored(tmp_path, text, settings, as_tex
     if config:
         file.write_text(to_yaml(config))
         assert json.dumps(load_run_config(file).flat()) == json.dumps(config.flat())
+
+
+@dataclasses.dataclass(frozen=True)
+class OwnSettings(ObjectiveConfig):
+    temperature: float = 2.0
+    weights: dict[str, float] = dataclasses.field(default_factory=dict)
+
+
+def test_an_objective_of_ones_own_keeps_its_defaults_and_its_mappings(monkeypatch, tmp_path):
+    monkeypatch.setitem(objectives.REGISTERED, "mine", SimpleNamespace(settings_class=OwnSettings))
+    (tmp_path / "run.yaml").write_text(to_yaml(RunConfig(steps=1)))
+    changes = {"objective.name": "mine", "objective.weights": {"a.csv": 1}}
+    expected = OwnSettings("mine", 2.0, {"a.csv": 1.0})
+    assert load_run_config(RunConfig(steps=1), changes).objective == expected
+    assert load_run_config(tmp_path / "run.yaml", changes).objective == expected
+    with pytest.raises(UserError, match="Give OwnSettings the name of its objective"):
+        RunConfig(steps=1, objective=OwnSettings())

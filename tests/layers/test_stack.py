@@ -68,3 +68,16 @@ def test_the_stack_passes_on_every_collection_and_every_key(remat):
     assert [x.tolist() for x in changed["losses"]["mean"]] == [list(range(7))]
     draws = [each["draws"]["noise"][0] for each in (changed, run(2))]
     assert len(np.unique(draws)) == 14
+
+
+def test_a_stack_that_is_called_twice_captures_intermediates():
+    stack, x = LayerStack(Counting, "llg"), jnp.zeros((1, 1, 1))
+    contexts = dict.fromkeys("lg", Context(None, None, (None, None), "xla"))
+    _, captured = stack.apply(
+        stack.init(jax.random.key(0), x, contexts),
+        method=lambda stack: stack(stack(x, contexts)[0], contexts),
+        rngs={"routing": jax.random.key(0)},
+        mutable="counters",
+        capture_intermediates=True,
+    )
+    assert captured["counters"]["calls"].tolist() == [2, 2, 2]

@@ -225,3 +225,11 @@ def test_a_tokenizer_may_exceed_the_model_by_its_image_token_alone(tokenizer, tm
     data = write_records(tmp_path / "chats.jsonl", [{"messages": CHAT}])
     with pytest.raises(fm.UserError, match="292 tokens, and the model only 291"):
         train(tuning_config("sft", init, data, {"out": tmp_path / "run"}))
+
+
+def test_a_multimodal_config_is_tied_by_its_outer_key_and_never_bidirectional():
+    outer = {"model_type": "gemma3", "text_config": {"tie_word_embeddings": False}}
+    assert config_from_dict(outer).tie_word_embeddings
+    assert not config_from_dict(outer | {"tie_word_embeddings": False}).tie_word_embeddings
+    with pytest.raises(fm.UserError, match="use_bidirectional_attention"):
+        config_from_dict(outer | {"text_config": {"use_bidirectional_attention": True}})

@@ -54,6 +54,8 @@ def random_scores(loaded: LoadedModel, rng: np.random.Generator) -> Scores:
 
 def best_units(scores: Scores, model: Model, target: ModelConfig) -> Kept:
     """Hidden channels are scored by their sum over the layers, and heads over their channels."""
+    if len(scores["mlp"]) != model.config.num_hidden_layers:
+        raise UserError("Pruning needs one MLP in each layer, and cannot rank those of experts.")
     hidden = _best(scores["embed"].sum(axis=0, keepdims=True), target.hidden_size)
     kept = {"embed": hidden, "features": hidden}
     kept["mlp"] = _best(scores["mlp"], target.intermediate_size)
