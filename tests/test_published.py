@@ -67,7 +67,7 @@ def test_ultrabert_embed():
     np.testing.assert_allclose(cosines, [0.6527, 0.3981], atol=1e-4)
 
 
-def test_t4_modernbert_says_paris_as_in_transformers(capsys):
+def test_modernbert_says_paris_as_in_transformers(capsys):
     transformers = pytest.importorskip("transformers")
     texts = ["The capital of France is [MASK].", "The sky is [MASK]."]
     status, output, _ = run_command(capsys, "fill-mask", published(MODERNBERT), *texts, "--json")

@@ -77,7 +77,7 @@ def test_imported_weights_give_pytorchs_logits(tmp_path, family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_c1_tied_weights_under_either_name(tmp_path, family):
+def test_tied_weights_under_either_name(tmp_path, family):
     model = torch_folder(tmp_path, family, tie_word_embeddings=True)
     table = model.get_input_embeddings().weight.detach().numpy()
     names = EMBEDDING[family], DECODER[family]
@@ -97,7 +97,7 @@ def test_c1_tied_weights_under_either_name(tmp_path, family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_c2_shards(tmp_path, family):
+def test_shards(tmp_path, family):
     model = torch_folder(tmp_path / "whole", family)
     model.save_pretrained(tmp_path / "shards", max_shard_size="45KB")
     shards = sorted((tmp_path / "shards").glob("*.safetensors"))
@@ -118,7 +118,7 @@ def test_transformers_reads_our_shards(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_c3_bfloat16_never_passes_through_float16(tmp_path, family):
+def test_bfloat16_never_passes_through_float16(tmp_path, family):
     model = tiny_torch_model(family).to(torch.bfloat16)
     model.get_input_embeddings().weight.data[5, :2] = torch.tensor([1e5, 1e-10])
     expected = np.array([1e5, 1e-10], ml_dtypes.bfloat16)
@@ -150,7 +150,7 @@ def test_dtype_is_the_checkpoints_own_unless_another_is_asked_for(tmp_path, stor
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_c4_keys_with_and_without_a_prefix(tmp_path, family):
+def test_keys_with_and_without_a_prefix(tmp_path, family):
     torch_folder(tmp_path, family, "none")
     bare = fm.load(tmp_path)
     edit_tensors(tmp_path, lambda stored: {f"model.{k}": v for k, v in stored.items()})
@@ -159,7 +159,7 @@ def test_c4_keys_with_and_without_a_prefix(tmp_path, family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("head", [None, "none", "token-classification"])
-def test_c4_every_faulty_tensor_is_named(tmp_path, family, head):
+def test_every_faulty_tensor_is_named(tmp_path, family, head):
     torch_folder(tmp_path, family)
     stored = load_file(tmp_path / "model.safetensors")
     missing, misshapen, integer = [n for n in sorted(stored) if "layers.1." in n][:3]
@@ -179,7 +179,7 @@ def test_c4_every_faulty_tensor_is_named(tmp_path, family, head):
     }
 
 
-def test_c4_a_missing_head_is_not_filled_in(tmp_path):
+def test_a_missing_head_is_not_filled_in(tmp_path):
     torch_folder(tmp_path, "ultrabert", "none")
     edit_json(tmp_path / "config.json", architectures=["UltrabertForMaskedLM"])
     with pytest.raises(fm.UserError, match=r"cls\.weight is missing"):

@@ -33,7 +33,7 @@ def test_perplexity_equals_the_sliding_window_of_transformers(tmp_path):
         assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-5)
 
 
-def test_t1_each_window_of_gemma_2_starts_with_one_bos(tmp_path):
+def test_each_window_of_gemma_2_starts_with_one_bos(tmp_path):
     torch = pytest.importorskip("torch")
     tokenizer = causal_tokenizer(bos=True)
     theirs = torch_folder(tmp_path, "gemma2", "causal-lm", tokenizer)

@@ -26,7 +26,7 @@ def cached(model, params, ids, mask=None, cache=None):
     )
 
 
-def test_g1_each_steps_logits_equal_a_full_pass_at_and_past_the_window(m, theirs):
+def test_each_steps_logits_equal_a_full_pass_at_and_past_the_window(m, theirs):
     lengths = np.array([3, 7, 8, 9, 20])
     mask = np.arange(44) >= 20 - lengths[:, None]
     expected = to_numpy(theirs(torch.tensor(IDS), torch.tensor(mask).long()).logits)

@@ -59,7 +59,7 @@ def test_padding_may_be_on_the_right_or_go_by_the_pad_id(m):
     assert np.array_equal(m.generate(IDS)[:, 20:], expected)
 
 
-def test_t3_a_short_prompt_is_unmoved_by_one_that_takes_several_chunks(m, theirs, monkeypatch):
+def test_a_short_prompt_is_unmoved_by_one_that_takes_several_chunks(m, theirs, monkeypatch):
     monkeypatch.setattr(batch, "_CPU_CHUNK", 64)
     short, long = PROMPTS[0], np.random.default_rng(1).integers(6, 35, 192).tolist()
     results = complete(m, [short, long, short], max_new_tokens=12, **ENDLESS)
@@ -68,7 +68,7 @@ def test_t3_a_short_prompt_is_unmoved_by_one_that_takes_several_chunks(m, theirs
         assert (prompt + result.ids, result.finish_reason) == (expected[0], "length")
 
 
-def test_g2_every_stop_id_of_the_generation_config_ends_its_row_alone(m):
+def test_every_stop_id_of_the_generation_config_ends_its_row_alone(m):
     free = complete(m, PROMPTS, max_new_tokens=6, **ENDLESS)
     first, second = next(
         (a, b)
@@ -85,7 +85,7 @@ def test_g2_every_stop_id_of_the_generation_config_ends_its_row_alone(m):
     assert stopping.generate(IDS, MASK)[first, 20:].tolist() == [*free[first].ids[:3], 0, 0, 0]
 
 
-def test_g3_prompts_of_5_to_60_tokens_share_a_few_compilations():
+def test_prompts_of_5_to_60_tokens_share_a_few_compilations():
     m = tiny_loaded("llama", "causal-lm", num_hidden_layers=1, intermediate_size=24)
     compiler.options("inference", target_device())  # It tries the compiler out, once in a process.
 
@@ -109,7 +109,7 @@ def draws(logits, rows, **settings):
 
 @pytest.mark.parametrize("temperature", [0, 1e-60])
 @pytest.mark.parametrize("cut", [{"top_k": 0}, {"top_k": 2, "top_p": 0.5}], ids=str)
-def test_g4_temperature_0_is_greedy(temperature, cut):
+def test_temperature_0_is_greedy(temperature, cut):
     assert set(draws([1, 3, 2], 64, temperature=temperature, **cut)) == {1}
 
 

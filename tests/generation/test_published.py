@@ -97,7 +97,7 @@ def test_gemma_2_9b_continues_as_in_transformers_own_test():
     ]
 
 
-def test_t1_gemma_2s_own_tokenizer_and_template():
+def test_gemma_2s_own_tokenizer_and_template():
     tokenizer = fm.Tokenizer.load(published("google/gemma-2-2b-it"))
     chat = chat_ids(tokenizer, [{"role": "user", "content": " Hello "}])
     expected = "<bos><start_of_turn>user\nHello<end_of_turn>\n<start_of_turn>model\n"

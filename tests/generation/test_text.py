@@ -61,7 +61,7 @@ def test_a_first_token_keeps_the_space_that_a_decoder_strips(tokenizer):
     assert "".join(streamed(stripping, stripping.encode(" a b"))) == " a b"
 
 
-def test_t1_a_prompt_begins_with_exactly_one_bos(tokenizer):
+def test_a_prompt_begins_with_exactly_one_bos(tokenizer):
     rendered = tokenizer.apply_chat_template([user("Hello")], tokenize=False)
     for ids in (
         *(text_ids(tokenizer, text) for text in ("Hello", "<bos>Hello", rendered, "")),

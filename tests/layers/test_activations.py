@@ -25,12 +25,12 @@ def test_values_and_slopes_equal_transformers(name):
     np.testing.assert_allclose(slopes, tensor.grad, rtol=1e-6, atol=1e-5)
 
 
-def test_a6_modernbert_has_the_exact_gelu():
+def test_modernbert_has_the_exact_gelu():
     value = activate(ModernBertConfig().hidden_activation, np.float32(-3))
     assert value == pytest.approx(-0.00405, abs=5e-6)
 
 
-def test_a6_ultraberts_head_has_the_tanh_gelu():
+def test_ultraberts_head_has_the_tanh_gelu():
     config = UltrabertConfig(hidden_size=2, num_attention_heads=1, prediction_head_size=2)
     # The first GELU leaves 30 as it is, so that the second sees -3.
     params = {"linear1": {"kernel": np.eye(2)}, "linear2": {"kernel": -0.1 * np.eye(2)}}

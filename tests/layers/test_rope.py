@@ -84,7 +84,7 @@ def test_dynamic_scaling_follows_the_length(last):
 
 
 @pytest.mark.parametrize(("theta", "head_dim"), [(2_560_000.0, 128), (160_000.0, 64)])
-def test_a5_bfloat16_is_turned_by_float32_angles(theta, head_dim):
+def test_bfloat16_is_turned_by_float32_angles(theta, head_dim):
     positions = np.array([257, 4095, 8191])
     # The pair (1, 0) turns into (cos, sin).
     units = jnp.tile(jnp.repeat(jnp.array([1, 0], jnp.bfloat16), head_dim // 2), (1, 3, 1))

@@ -22,7 +22,7 @@ HIDDEN = np.array([10.0, 20, 40, 80, 160])[None, :, None]
         ([0, 0, 0, 0, 0], {"cls": 0, "last": 0, "mean": 0, "max": 0}),
     ],
 )
-def test_t2_pooling_reads_real_tokens(mask, expected):
+def test_pooling_reads_real_tokens(mask, expected):
     found = {mode: pool(HIDDEN, mode, np.array([mask])).item() for mode in expected}
     assert found == pytest.approx(expected)
 

@@ -40,7 +40,7 @@ def test_padding_to_a_bucket_changes_no_output(head):
     jax.tree.map(assert_close, m(**inputs), expected)
 
 
-def test_g3_lengths_share_compilations(model):
+def test_lengths_share_compilations(model):
     with counting_compilations() as compilations:
         for length in range(5, 61):
             assert model([[7] * length], [[1] * length]).logits.shape == (1, length, 61)

@@ -37,7 +37,7 @@ def gradients(model, params, **inputs):
 
 @each_family
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a1_a_query_that_sees_only_padding_gives_no_nan(family, dtype):
+def test_a_query_that_sees_only_padding_gives_no_nan(family, dtype):
     model, params = tiny_model(
         family, dtype=dtype, num_hidden_layers=2, layer_types=[FULL, SLIDING]
     )
@@ -51,7 +51,7 @@ def test_a1_a_query_that_sees_only_padding_gives_no_nan(family, dtype):
 
 
 @each_family
-def test_a2_token_10_depends_on_exactly_6_to_14(family):
+def test_token_10_depends_on_exactly_6_to_14(family):
     model, params = tiny_model(family, "none", num_hidden_layers=1, layer_types=[SLIDING])
     altered = np.where(np.eye(25, 24), (IDS + 1) % VOCAB_SIZE, IDS)
     *states, unaltered = np.asarray(run(model, params, altered).last_hidden_state[:, 10])
@@ -60,14 +60,14 @@ def test_a2_token_10_depends_on_exactly_6_to_14(family):
 
 
 @pytest.mark.parametrize(("family", "expected"), [("ultrabert", [2, 5]), ("modernbert", [0, 3])])
-def test_a3_the_right_layers_are_global(family, expected):
+def test_the_right_layers_are_global(family, expected):
     model, params = tiny_model(family, "none", num_hidden_layers=6)
     attentions = run(model, params, IDS, output_attentions=True).attentions
     assert [i for i, weights in enumerate(attentions) if weights[0, :, 0, 5:].any()] == expected
 
 
 @pytest.mark.parametrize("backend", ["auto", "xla"])
-def test_a4_the_fast_path_keeps_the_cap_and_the_masks(backend):
+def test_the_fast_path_keeps_the_cap_and_the_masks(backend):
     query, key, value = np.random.default_rng(0).standard_normal((3, 1, 48, 1, 16), np.float32)
     real, index = np.arange(48) < 37, np.arange(48)
     scores = 20.0 * query[0, :, 0].astype(float) @ key[0, :, 0].T
@@ -87,7 +87,7 @@ def test_a4_the_fast_path_keeps_the_cap_and_the_masks(backend):
 
 @each_family
 @pytest.mark.parametrize("pooling", ["cls", "mean"])
-def test_t2_a_text_scores_the_same_padded_on_either_side_or_packed(family, pooling):
+def test_a_text_scores_the_same_padded_on_either_side_or_packed(family, pooling):
     model, params = tiny_model(family, SEQUENCE, classifier_pooling=pooling, num_hidden_layers=2)
     text, other, gap = IDS[0, :9], IDS[0, 9:], np.zeros(15, int)
     ids = np.stack([np.r_[text, gap], np.r_[gap, text], np.r_[other, text]])

@@ -125,7 +125,7 @@ def test_bad_logits_to_keep(kept, gemma):
         gemma[1](BATCH["input_ids"], logits_to_keep=kept)
 
 
-def test_r3_packed_texts_have_their_own_logits_and_no_target_crosses_the_join(gemma):
+def test_packed_texts_have_their_own_logits_and_no_target_crosses_the_join(gemma):
     theirs, ours = gemma
     alone = [run_torch(theirs, input_ids=ids, labels=ids) for ids in np.split(IDS, [11], axis=1)]
     packed = ours(IDS, labels=IDS, segment_ids=1 + (np.arange(24)[None] >= 11))
@@ -133,7 +133,7 @@ def test_r3_packed_texts_have_their_own_logits_and_no_target_crosses_the_join(ge
     assert_close(packed.loss, (10 * alone[0].loss + 12 * alone[1].loss) / 22)
 
 
-def test_t2_the_sequence_head_reads_the_last_real_token_that_is_not_the_pad_id():
+def test_the_sequence_head_reads_the_last_real_token_that_is_not_the_pad_id():
     theirs, ours = pair("llama", SEQUENCE, num_hidden_layers=1)
     ids = np.array([[0, 0, 5, 6, 7], [5, 6, 7, 0, 0], [5, 6, 7, 9, 9], [0, 0, 0, 0, 0]])
     mask = np.array([[0, 0, 1, 1, 1], [1, 1, 1, 1, 1], [1, 1, 1, 0, 0], [1, 1, 1, 1, 1]])
@@ -176,25 +176,25 @@ def test_the_frequencies_that_older_checkpoints_hold_are_ignored():
     assert_same_params(fm.load(older, config=ours.config), ours)
 
 
-def test_a2_token_10_depends_on_exactly_7_to_10():
+def test_token_10_depends_on_exactly_7_to_10():
     model, params = tiny_model("gemma2", "none", num_hidden_layers=1, sliding_window=4)
     altered = np.where(np.eye(25, 24), (IDS + 1) % VOCAB_SIZE, IDS)
     *states, unaltered = np.asarray(run(model, params, altered).last_hidden_state[:, 10])
     assert np.flatnonzero(np.abs(states - unaltered).max(axis=1) > 1e-5).tolist() == [7, 8, 9, 10]
 
 
-def test_a3_layers_1_3_and_5_are_global():
+def test_layers_1_3_and_5_are_global():
     model, params = tiny_model("gemma2", "none", num_hidden_layers=6)
     attentions = run(model, params, IDS, output_attentions=True).attentions
     assert [i for i, weights in enumerate(attentions) if weights[0, :, -1, 0].any()] == [1, 3, 5]
 
 
-def test_a6_gemma_2_takes_the_tanh_gelu_whatever_hidden_act_says():
+def test_gemma_2_takes_the_tanh_gelu_whatever_hidden_act_says():
     config = config_from_dict(tiny_settings("gemma2", hidden_act="gelu"))
     assert activate(config.hidden_activation, np.float32(-3)) == pytest.approx(-0.00364, abs=1e-5)
 
 
-def test_a7_the_scale_comes_from_query_pre_attn_scalar():
+def test_the_scale_comes_from_query_pre_attn_scalar():
     shape = {"num_hidden_layers": 1, "head_dim": 16}
     theirs, ours = pair("gemma2", CAUSAL, query_pre_attn_scalar=64, **shape)
     assert ours.config.attention_scale == 1 / 8

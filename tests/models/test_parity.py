@@ -196,7 +196,7 @@ ROPE_BY_TYPE = {"rope_parameters": {SLIDING: {"rope_theta": 500.0}, FULL: {"rope
         ("ultrabert", {**ROPE_BY_TYPE, "layer_types": [SLIDING, SLIDING, FULL]}),
     ],
 )
-def test_c5_both_config_layouts_are_understood(family, layout):
+def test_both_config_layouts_are_understood(family, layout):
     theirs, ours = pair(family, "none", **layout)
     assert [ours.config.rope_parameters[kind]["rope_theta"] for kind in (SLIDING, FULL)] == [
         500,

@@ -91,7 +91,7 @@ def test_ultrabert_embeds_files_are_followed_and_survive_conversion(shared, tmp_
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_t3_a_result_does_not_depend_on_the_batch(family):
+def test_a_result_does_not_depend_on_the_batch(family):
     m = tiny_loaded(family, "sequence-classification")
     short, long = "abc", "b" * 198
     embed = fm.pipeline("embedding", m)

@@ -49,7 +49,7 @@ def test_features_are_transformers(folder):
     assert_close(ours(TEXTS[0], return_tensors=True), expected[0])
 
 
-def test_t4_ultrabert_fills_with_one_space(tmp_path):
+def test_ultrabert_fills_with_one_space(tmp_path):
     torch_folder(tmp_path, "ultrabert", tokenizer=ultrabert_tokenizer(), vocab_size=49152)
     ours = fm.pipeline("fill-mask", tmp_path)
     theirs = transformers.pipeline("fill-mask", str(tmp_path))

@@ -85,7 +85,7 @@ def test_the_problem_type_decides_the_scores(tmp_path, family, problem, labels):
     assert_same(ours(TEXTS), theirs(TEXTS))
 
 
-def test_t3_class_scores_do_not_depend_on_the_batch_or_the_devices(classifier):
+def test_class_scores_do_not_depend_on_the_batch_or_the_devices(classifier):
     expected = list(fm.pipeline("text-classification", classifier).logits(TEXTS))
     spread = fm.pipeline(
         "text-classification", classifier, mesh=make_mesh(fsdp=1), batch_tokens=512

@@ -97,7 +97,7 @@ def test_a_special_tokens_spelling_can_be_plain_text():
     assert tokenizer.encode("a <|mask|>")[-1] == tokenizer.mask_token_id
 
 
-def test_t4_ultrabert_ids_are_the_published_ones():
+def test_ultrabert_ids_are_the_published_ones():
     tokenizer = ultrabert_tokenizer()
     france = [0, 504, 3575, 282, 4649, 314, 16, 30]
     assert tokenizer.encode("The capital of France is <|mask|>.") == france

@@ -46,7 +46,7 @@ def objective():
     padding=st.integers(0, 2),
     has_eos=st.booleans(),
 )
-def test_r3_no_target_crosses_a_join(objective, sizes, padding, has_eos):
+def test_no_target_crosses_a_join(objective, sizes, padding, has_eos):
     documents = [document(size, seed) + [EOS] * has_eos for seed, size in enumerate(sizes)]
     row = packed(documents, sum(map(len, documents)) + padding)
     expected = [label for each in documents for label in (*each[1:], -100 if has_eos else EOS)]
@@ -58,7 +58,7 @@ def test_r3_no_target_crosses_a_join(objective, sizes, padding, has_eos):
     "family",
     ["gemma2", *(pytest.param(x, marks=pytest.mark.slow) for x in ("gemma3_text", "llama"))],
 )
-def test_r3_packed_documents_give_the_loss_and_gradients_of_lone_ones_in_transformers(family):
+def test_packed_documents_give_the_loss_and_gradients_of_lone_ones_in_transformers(family):
     torch = pytest.importorskip("torch")
     reference = tiny_torch_model(family, "causal-lm", num_hidden_layers=2)
     rows = [[document(5, 0), document(7, 1), document(12, 2)], [document(21, 3)]]

@@ -63,7 +63,7 @@ def kept(out):
     return checkpoints.kept_steps(RunFolder(out).checkpoints)
 
 
-def test_d2_the_best_step_is_exported_whatever_was_stopped_or_pruned(config, tmp_path, capsys):
+def test_the_best_step_is_exported_whatever_was_stopped_or_pruned(config, tmp_path, capsys):
     with scripted(0.1, 0.9, 0.8, 0.3):
         result = train(config)
     assert [x["step"] for x in read_metrics(config.out) if "eval_merit" in x] == [3, 6, 9, 12]

@@ -48,7 +48,7 @@ def assert_same_step(preset, folder, records, model, loss, devices=1, **settings
     ],
     ids=["single", "multiple", "regression"],
 )
-def test_r1_classify_has_the_loss_of_transformers(tmp_path, family, settings, labels):
+def test_classify_has_the_loss_of_transformers(tmp_path, family, settings, labels):
     model, tokenizer = start(tmp_path, family, "sequence-classification", **settings)
     rng = np.random.default_rng(0)
     records = [{"text": words(rng, 30), "text_pair": words(rng, 30), "label": y} for y in labels]
@@ -75,7 +75,7 @@ def asked(count):
     return records
 
 
-def test_r3_ner_learns_the_first_token_of_each_word(tmp_path):
+def test_ner_learns_the_first_token_of_each_word(tmp_path):
     labels = dict(enumerate(TAGS))
     model, tokenizer = start(tmp_path, "ultrabert", "token-classification", id2label=labels)
     records = tagged(7)

@@ -110,7 +110,7 @@ print(json.dumps({"read": Records.read, "held": held}))
 """
 
 
-def test_d1_four_hosts_read_disjoint_quarters_of_an_epoch(spawn, tmp_path):
+def test_four_hosts_read_disjoint_quarters_of_an_epoch(spawn, tmp_path):
     store_of(tmp_path / "store", ([0, number] for number in range(1, 65)))
     address = free_address()
     hosts = [spawn("-c", _ONE_HOSTS_ROWS, address, n, tmp_path / "store") for n in range(4)]

@@ -54,7 +54,7 @@ def reply_log_prob(model, texts):
     return log_probs[counted[1:]].sum(), counted.sum()
 
 
-def test_r1_r3_sft_learns_each_reply_of_each_chat_and_nothing_else(tmp_path):
+def test_sft_learns_each_reply_of_each_chat_and_nothing_else(tmp_path):
     model, rng = decoder(tmp_path), np.random.default_rng(0)
     chats = [[words(rng, 12) for _ in range(count)] for count in (2, 4, 2, 2, 4)]
     data = write_records(tmp_path / "a.jsonl", [{"messages": turns(*chat)} for chat in chats])
@@ -165,7 +165,7 @@ def sft(tmp_path_factory):
     return learn
 
 
-def test_t1_strings_become_a_chat_with_one_bos_or_without_a_template_plain_text(sft):
+def test_strings_become_a_chat_with_one_bos_or_without_a_template_plain_text(sft):
     record = {"prompt": "go", "completion": " on"}
     assert sft(record, chat_tokenizer()) == [("[CLS]Q:go[MASK]\nT: on[MASK]", " on[MASK]\n")]
     plain = tiny_tokenizer(eos_token="[SEP]")

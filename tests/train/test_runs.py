@@ -111,7 +111,7 @@ def test_the_logs_say_how_the_run_went(unbroken):
     assert {step: shown["loss", step] for step in range(1, 11)} == pytest.approx(losses(unbroken))
 
 
-def test_d2_a_run_stopped_by_sigterm_resumes_exactly(config, unbroken, tmp_path, capsys):
+def test_a_run_stopped_by_sigterm_resumes_exactly(config, unbroken, tmp_path, capsys):
     def terminate(self, step):
         if step == 3:
             os.kill(os.getpid(), signal.SIGTERM)
@@ -148,7 +148,7 @@ def restored(config, out, mesh):
 
 
 @pytest.mark.parametrize("at", [pytest.param(10, marks=pytest.mark.slow), 1_000_000])
-def test_d2_resuming_late_reads_no_earlier_row(config, halfway, at):
+def test_resuming_late_reads_no_earlier_row(config, halfway, at):
     run, settings = RunFolder(halfway), config(halfway, {"steps": at + 2})
     _, state, _ = restored(settings, halfway, make_mesh())
     record = checkpoints.read_metadata(run.checkpoints / "5")
@@ -165,7 +165,7 @@ def test_d2_resuming_late_reads_no_earlier_row(config, halfway, at):
     assert [call.args[1] for call in read.call_args_list] == list(range(16 * at, 16 * (at + 2)))
 
 
-def test_d3_a_checkpoint_of_eight_devices_restores_on_fewer(config, unbroken):
+def test_a_checkpoint_of_eight_devices_restores_on_fewer(config, unbroken):
     _, saved, _ = restored(config(unbroken), unbroken, make_mesh())
     for count in (1, 2):
         mesh = make_mesh(devices=jax.devices()[:count])
@@ -176,7 +176,7 @@ def test_d3_a_checkpoint_of_eight_devices_restores_on_fewer(config, unbroken):
         assert step(state, next(batches))[1]["loss"] == pytest.approx(losses(unbroken)[6], abs=1e-5)
 
 
-def test_d4_a_failed_save_raises_and_an_unfinished_one_is_not_trusted(config, halfway, unbroken):
+def test_a_failed_save_raises_and_an_unfinished_one_is_not_trusted(config, halfway, unbroken):
     full = OSError(errno.ENOSPC, "No space left on device")
     with (
         mock.patch.object(

@@ -155,7 +155,7 @@ def masked_lm(**objective):
     return MaskedLM(config, model.clone(attention="reference"), SpecialTokens()), params
 
 
-def test_r1_accumulation_weighs_micro_batches_by_their_targets():
+def test_accumulation_weighs_micro_batches_by_their_targets():
     objective, params = masked_lm(mask_ratios=(1.0,))
     ids = np.random.default_rng(0).integers(2, VOCAB_SIZE, 30, dtype=np.int32)
     rows = [Row(ids, np.int32(np.arange(30) < targets)) for targets in (2, 30)]
@@ -171,7 +171,7 @@ def test_r1_accumulation_weighs_micro_batches_by_their_targets():
     jax.tree.map(assert_close, gradients([examples[:1], examples[1:]]), gradients([examples]))
 
 
-def test_r3_packed_documents_do_not_see_each_other(tmp_path):
+def test_packed_documents_do_not_see_each_other(tmp_path):
     objective, params = masked_lm(mask_ratios=(1.0,))
     second = [0, 11, 12, 13, 14, 15, 16]
     sums = jax.jit(lambda batch: objective.sums(params, {}, batch, None)["mask_100"])
@@ -221,7 +221,7 @@ def sloped(slope, offset=0):
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
-def test_r2_weight_decay_spares_norms_and_biases(optimizer):
+def test_weight_decay_spares_norms_and_biases(optimizer):
     biases = dict.fromkeys(["attention_bias", "mlp_bias", "norm_bias", "classifier_bias"], True)
     _, params = tiny_model("modernbert", **biases)
     step = constant_rate(params, 0.1, **{"optimizer.name": optimizer})
@@ -232,7 +232,7 @@ def test_r2_weight_decay_spares_norms_and_biases(optimizer):
         np.testing.assert_allclose(leaf, kept * before, rtol=1e-6 * (kept < 1), err_msg=str(path))
 
 
-def test_r4_small_updates_add_up_under_bfloat16():
+def test_small_updates_add_up_under_bfloat16():
     step = constant_rate({"norm": {"scale": jnp.ones(1, jnp.bfloat16)}}, 1e-4)
     state = step.init_state()
     for _ in range(100):
