@@ -123,12 +123,13 @@ class Transformer(Model):
             "segment_ids": segment_ids,
         }
         check_per_token(tokens, **per_token)
+        # Drawing weights, or asking for their shapes, needs no kernel and no check of one.
+        spares_kernels = self.is_initializing() and self.attention != "reference"
         contexts = layer_contexts(
             config,
             length,
             **per_token,
-            # Drawing weights, or asking for their shapes, needs no kernel and no check of one.
-            backend="xla" if self.is_initializing() else self.attention,
+            backend="xla" if spares_kernels else self.attention,
             deterministic=deterministic,
             output_hidden_states=output_hidden_states,
             output_attentions=output_attentions,
