@@ -29,7 +29,8 @@ CONTESTANTS = [
     pytest.param("xla", "float32"),
     pytest.param("xla", "bfloat16"),
     pytest.param("xla_in_lanes", "float32"),
-    pytest.param("tpu", "bfloat16"),
+    # The wheel check runs these on a jax whose interpreter also finds splash's races.
+    pytest.param("tpu", "bfloat16", marks=[pytest.mark.slow] * (jax.__version_info__ < (0, 12))),
     pytest.param("hopper", "bfloat16"),
     pytest.param("hopper", "float16", marks=pytest.mark.gpu),
     pytest.param("cudnn", "bfloat16"),
