@@ -123,7 +123,9 @@ def test_four_hosts_read_disjoint_quarters_of_an_epoch(spawn, tmp_path):
 
 @pytest.mark.slow
 def test_twenty_kills_change_no_bit(launch, tmp_path):
-    settings = "steps=400", "checkpoint.every=7", "checkpoint.keep=2", "model.attention_dropout=0.1"
+    # The run must outlast the kills, also on a fast machine.
+    settings = "steps=2000", "checkpoint.every=7", "checkpoint.keep=2"
+    settings += ("model.attention_dropout=0.1",)
     finish(launch("out=unbroken", *settings))
     out, rng, during_saves = tmp_path / "killed", random.Random(0), 0
 
